@@ -1,0 +1,36 @@
+"""Where metaopt keeps its files, and how it writes them."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from metaopt.errors import UserError
+
+
+def cache_dir() -> Path:
+    """The writable folder for decoded images: `$METAOPT_CACHE`, else the user's cache folder."""
+    return Path(os.environ.get("METAOPT_CACHE") or user_cache_path("metaopt")).expanduser()
+
+
+def data_dir(chosen: str | Path | None = None) -> Path:
+    """The folder of data sets, which may be read-only: the chosen one, `$METAOPT_DATA`, or one in the cache."""
+    return Path(chosen or os.environ.get("METAOPT_DATA") or cache_dir() / "data").expanduser()
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a scratch file that replaces `path` once it is whole, so a crash or a full disk damages nothing."""
+    scratch = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror or error}. Free some space or choose another folder.") from error
+    finally:
+        scratch.unlink(missing_ok=True)

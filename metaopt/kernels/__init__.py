@@ -1,0 +1,1 @@
+"""Fused kernels, each held by tests to one plain PyTorch definition."""

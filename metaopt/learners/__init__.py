@@ -1,0 +1,1 @@
+"""Few-shot methods that adapt no weights."""

@@ -1,0 +1,1 @@
+"""Unrolls, meta-gradients, the trainer, checkpoints and evaluation."""
