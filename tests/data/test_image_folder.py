@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from metaopt.data.image_folder import load_image_folder
+from metaopt.errors import UserError
+
+
+def load_all(root, size=2, **options):
+    return load_image_folder(root, size, fractions=(1, 0, 0), **options)["train"]
+
+
+def test_classes_are_divided_in_a_fixed_way(root, paint):
+    names = ["bike", "boat", "bus", "car", "train"]
+    for shade, name in enumerate(names):
+        paint(root / name / "1.png", (shade, 0, 0))
+    splits = load_image_folder(root, 2)
+    assert [split.names for split in splits.values()] == [("bike", "bus", "train"), ("boat",), ("car",)]
+    for split in splits.values():
+        assert split.images[:, 0, 0, 0].tolist() == [names.index(name) for name in split.names]
+
+
+def test_split_folders_are_kept(root, paint):
+    for shade, path in enumerate(
+        ["Train/a/1.png", "Train/a/more/2.png", "Train/b/1.png", "val/c/1.png", "test/d/1.png"]
+    ):
+        paint(root / path, (shade, 0, 0))
+    splits = load_image_folder(root, 3)
+    assert {split: (images.names, images.counts) for split, images in splits.items()} == {
+        "train": (("a", "b"), (2, 1)),
+        "validation": (("c",), (1,)),
+        "test": (("d",), (1,)),
+    }
+    assert splits["train"].images.shape == (3, 3, 3, 3)
+    assert splits["test"].images[0, 0, 0].tolist() == [4, 0, 0]
+
+
+def test_clutter_is_skipped_and_links_are_followed(root, tmp_path, paint):
+    paint(root / "cat" / "1.JPG", "red")
+    paint(tmp_path / "elsewhere" / "1.png", "red")
+    (root / "dog").symlink_to(tmp_path / "elsewhere")
+    (root / "cat" / "loop").symlink_to(root)
+    for clutter in ["cat/._1.JPG", "cat/Thumbs.db", "__MACOSX/cat/1.jpg", ".git/1.png", "cover.png"]:
+        (root / clutter).parent.mkdir(parents=True, exist_ok=True)
+        (root / clutter).write_text("clutter")
+    split = load_all(root)
+    assert (split.names, split.counts) == (("cat", "dog"), (1, 1))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    ("image", "shade"),
+    [
+        (Image.new("L", (3, 3), 70), 70),
+        (Image.new("1", (3, 3), 1), 255),
+        (Image.new("RGBA", (3, 3), (0, 0, 0, 0)), 255),
+        (Image.new("LA", (3, 3), (0, 204)), 51),
+        (Image.new("RGB", (3, 3), (51, 51, 51)).convert("P"), 51),
+        (Image.fromarray(np.full((3, 3), 0x8040, np.uint16)), 128),
+    ],
+)
+def test_every_colour_mode_becomes_eight_bit(root, paint, image, shade, channels):
+    paint(root / "cat" / "1.png", image)
+    assert load_all(root, channels=channels).images.tolist() == np.full((1, 2, 2, channels), shade).tolist()
+
+
+def test_exif_rotation_is_applied(root, paint):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    paint(root / "cat" / "1.png", Image.fromarray(np.array([[1, 2], [3, 4]], np.uint8)), exif=exif)
+    assert load_all(root, channels=1).images[0, :, :, 0].tolist() == [[3, 1], [4, 2]]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-30], lambda data: b"", lambda data: b"<html>"])
+def test_a_damaged_image_is_named_and_nothing_is_cached(root, image_cache, paint, damage):
+    file = root / "cat" / "1.png"
+    paint(file, "red")
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(UserError, match=r"Cannot read .*1\.png.*Fetch it again"):
+        load_all(root)
+    assert not list(image_cache.glob("*.bin"))
+
+
+def test_a_huge_image_is_refused(root, paint, monkeypatch):
+    paint(root / "cat" / "1.png", "red")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 5)
+    with pytest.raises(UserError, match=r"1\.png has too many pixels"):
+        load_all(root)
+
+
+@pytest.mark.parametrize(
+    ("paths", "options", "message"),
+    [
+        (["1.png"], {}, "has no class folders"),
+        (["train/a/1.png", "test/b/1.png"], {}, "no class folders for validation"),
+        (
+            ["train/a/1.png", "val/b/1.png", "test/a/1.png"],
+            {},
+            r"train and test splits .* share classes \(1, such as a",
+        ),
+        ([], {"size": 0}, "between 1 and 1024"),
+        ([], {"size": 1025}, "between 1 and 1024"),
+        ([], {"channels": 2}, "cannot have 2 channels"),
+        ([], {"fractions": (0.8, 0.2, 0.2)}, "add up to 1"),
+        ([], {"fractions": (1.2, -0.2, 0)}, "not negative"),
+    ],
+)
+def test_bad_input_is_explained(root, paint, paths, options, message):
+    for path in paths:
+        paint(root / path, "red")
+    with pytest.raises(UserError, match=message):
+        load_image_folder(root, **{"size": 2, **options})
+
+
+def test_a_missing_root_is_explained(root):
+    with pytest.raises(UserError, match=r"absent is not a folder\. Set task\.root"):
+        load_all(root / "absent")
