@@ -1,0 +1,79 @@
+"""miniImageNet (Vinyals et al., 2016; split by Ravi and Larochelle, 2017), in the layouts that circulate."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+from PIL import Image
+
+from metaopt.data.cache import Classes, ClassImages, cached, decoders, warn_if_unusual
+from metaopt.data.csv_lists import read_labels
+from metaopt.data.images import ImageFormat
+from metaopt.data.pickles import read_pickled_classes
+from metaopt.data.sources import IMAGE_SUFFIXES, Folder, Source, find_folder, topmost
+from metaopt.data.splits import class_folders, missing_splits, split_files
+from metaopt.errors import UserError
+
+_LAYOUTS = """These layouts are accepted, zipped or not:
+  - train.csv, val.csv and test.csv (columns filename and label), with the images in images/
+  - train/, val/ and test/, each with one folder of images per class
+  - mini-imagenet-cache-{train,validation,test}.pkl
+miniImageNet has no official download; docs/data.md says where to get it."""
+
+
+def load_miniimagenet(data_dir: Path, size: int) -> dict[str, ClassImages]:
+    """Reads the set from `data_dir/miniimagenet`, however that is spelled, or from `data_dir` itself."""
+    image_format = ImageFormat(size, channels=3)
+    root = find_folder(
+        data_dir,
+        name=r"mini[-_ ]?imagenet",
+        contents=r"train(\.csv|\.zip)?|(processed_)?images(.*\.zip)?|mini[-_]?imagenet.*\.(pkl|zip)",
+    )
+    if root is None:
+        raise UserError(
+            f"There is no miniImageNet in {data_dir}. Put it in {data_dir / 'miniimagenet'}, "
+            f"or set data_dir or METAOPT_DATA to its folder. {_LAYOUTS}"
+        )
+    folder = Folder(root, (*IMAGE_SUFFIXES, ".csv", ".pkl", ".zip"))
+    splits = cached("miniimagenet", folder, image_format, partial(_plan, root, image_format))
+    warn_if_unusual("miniImageNet", splits, classes=(64, 16, 20), per_class=600)
+    return splits
+
+
+def _plan(root: Path, image_format: ImageFormat, files: list[Source]) -> dict[str, Classes]:
+    folders = class_folders(files)
+    if not missing_splits(folders):
+        return decoders(folders, image_format)
+    pickles = split_files(files, ".pkl", prefix="mini-imagenet-cache-")
+    if not missing_splits(pickles):
+        return {split: _unpickled(file, image_format) for split, file in pickles.items()}
+    tables = split_files(files, ".csv")
+    if not missing_splits(tables):
+        by_name = defaultdict(list)
+        for file in files:
+            by_name[file.name].append(file)
+        return decoders({split: _listed(table, by_name, root) for split, table in tables.items()}, image_format)
+    missing = missing_splits(max(folders.keys(), pickles.keys(), tables.keys(), key=len))
+    raise UserError(f"{root} has no miniImageNet files for {missing}. {_LAYOUTS}")
+
+
+def _listed(table: Source, by_name: Mapping[str, list[Source]], root: Path) -> dict[str, list[Source]]:
+    classes = defaultdict(list)
+    for filename, label in sorted(read_labels(table).items()):
+        copies = by_name.get(PureWindowsPath(filename).name)  # Takes either kind of slash.
+        if not copies:
+            raise UserError(
+                f"{table.location} lists {filename}, which is not in {root} or its zips. Add the missing images. "
+                f"Their names are not ImageNet's own, so they must come with the CSVs. {_LAYOUTS}"
+            )
+        classes[label].append(topmost(copies))
+    return classes
+
+
+def _unpickled(file: Source, image_format: ImageFormat) -> Classes:
+    def fit(pixels: np.ndarray) -> np.ndarray:
+        return image_format.fit(Image.fromarray(pixels))
+
+    return {name: [partial(fit, image) for image in images] for name, images in read_pickled_classes(file).items()}
