@@ -1,0 +1,108 @@
+"""The LSTM stack as rules call it: step by step, on a fused kernel where one applies.
+
+Consecutive steps join a *window*, which keeps only their inputs and the state before the first. Going backward, each
+step just hands in its cotangent. Autograd reaches the first step last, and that one replays the whole window.
+Everything around the stack (weight decay, a forget gate, groups) is thus differentiated by autograd as usual.
+"""
+
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from metaopt.kernels import lstm_plain
+from metaopt.kernels.backend import fusing
+from metaopt.kernels.lstm_plain import StackShape
+
+
+class LSTMStack(nn.Module):
+    """LSTM layers and a linear head, with shared weights and a state for each coordinate.
+
+    With `replay_share` below 1, the CPU kernel estimates the gradient, without bias, from that share of coordinates.
+    """
+
+    def __init__(self, shape: StackShape, replay_share: float = 1.0) -> None:
+        super().__init__()
+        self.shape, self.replay_share = shape, replay_share
+        self.weights = nn.Parameter(torch.zeros(sum(rows * columns for rows, columns in shape.matrix_shapes)))
+
+    def matrices(self) -> list[Tensor]:
+        """Writable views of each layer's weights, then the head's."""
+        return self.shape.matrices(self.weights.detach())
+
+    def initial_state(self, params: Tensor) -> Tensor:
+        return params.new_zeros(()).expand(*params.shape, self.shape.state_size)
+
+    def forward(self, inputs: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        weights = self.weights
+        kernel = _kernel_for(inputs)
+        if kernel is lstm_plain or not torch.is_grad_enabled():
+            return kernel.step(weights, self.shape, inputs, hidden)
+        previous: Any = hidden.grad_fn
+        window = getattr(previous, "window", None)
+        # An input that needs its cotangent cannot wait for the replay, so it opens a window of its own.
+        if window and window.weights is weights and previous.position == len(window.inputs) and not inputs.requires_grad:
+            return _Step.apply(window, None, inputs, hidden)
+        return _Step.apply(_Window(kernel, weights, self.shape, self.replay_share), weights, inputs, hidden)
+
+
+def _kernel_for(inputs: Tensor) -> ModuleType:
+    if fusing() and inputs.dtype == torch.float32 and inputs.is_cpu:
+        from metaopt.kernels import lstm_cpu  # numba is slow to import, and hand-designed rules never need it.
+
+        return lstm_cpu
+    return lstm_plain
+
+
+@dataclass
+class _Window:
+    kernel: ModuleType
+    weights: Tensor
+    shape: StackShape
+    share: float
+    inputs: list[Tensor] = field(default_factory=list)
+    d_outputs: dict[int, Tensor] = field(default_factory=dict)
+    d_hidden: Tensor | None = None
+
+    def replay(self, hidden: Tensor, exact: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        first, d_hidden = self.inputs[0], self.d_hidden
+        unused = first.new_zeros(()).expand(self.shape.outputs, *first.shape[1:])
+        d_outputs = torch.stack([self.d_outputs.pop(t + 1, unused) for t in range(len(self.inputs))]).flatten(2)
+        self.d_hidden = None
+        if exact and d_hidden is None:
+            d_hidden = torch.zeros_like(hidden)
+        share = self.share if d_hidden is None else 1.0
+        inputs = torch.stack(self.inputs).flatten(2)
+        d_weights, d_inputs, d_hidden = self.kernel.replay(
+            self.weights, self.shape, inputs, hidden, d_outputs, d_hidden, share
+        )
+        return d_weights, d_inputs.view_as(first), d_hidden
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, window: _Window, weights: Tensor | None, inputs: Tensor, hidden: Tensor) -> Any:
+        window.inputs.append(inputs.detach())
+        ctx.window, ctx.position = window, len(window.inputs)
+        ctx.set_materialize_grads(False)
+        if weights is not None:
+            ctx.save_for_backward(weights, hidden)
+        return window.kernel.step(window.weights, window.shape, inputs, hidden)
+
+    @staticmethod
+    def backward(ctx: Any, d_outputs: Tensor | None, d_hidden: Tensor | None) -> Any:
+        window = ctx.window
+        if torch.is_grad_enabled():
+            raise RuntimeError('The fused LSTM has no second derivative. Run it under metaopt.backend("reference").')
+        if d_outputs is not None:
+            window.d_outputs[ctx.position] = d_outputs
+        if d_hidden is not None:
+            if ctx.position < len(window.inputs):
+                raise RuntimeError('An LSTM state was used twice. Run such a graph under metaopt.backend("reference").')
+            window.d_hidden = d_hidden
+        if ctx.position > 1:
+            return None, None, None, None
+        _, hidden = ctx.saved_tensors
+        return None, *window.replay(hidden, exact=any(ctx.needs_input_grad[2:]))

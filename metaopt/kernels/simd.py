@@ -1,0 +1,164 @@
+"""Explicit float32 vectors for numba.
+
+LLVM's loop vectoriser does not keep a block of sums in registers, so the kernels name their vectors. These are LLVM's
+portable vector types: it lowers them to AVX-512, AVX2, SSE or NEON, whichever the CPU has.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, overload, register_model
+
+_FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+HALF = 16 if "+avx512f" in _FEATURES else 8
+LANES = 2 * HALF  # Two registers a vector: four sums then hide the latency of both multiply-add units.
+
+Array = Any  # numba's arrays and vectors have no Python types.
+Vector = Any
+
+inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
+compiled = numba.njit(error_model="numpy", _nrt=False)
+parallel = numba.njit(error_model="numpy", parallel=True, cache=True)
+
+
+class _VectorType(types.Type):
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"float32x{width}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        super().__init__(manager, kind, ir.VectorType(ir.FloatType(), kind.width))
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any, kind: _VectorType) -> Any:
+    start = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.bitcast(builder.gep(start, [args[1]]), context.get_value_type(kind).as_pointer())
+
+
+def _loader(width: int) -> Any:
+    kind = _VectorType(width)
+    return intrinsic(
+        lambda _, array, offset: (kind(array, types.intp), lambda c, b, s, a: b.load(_address(c, b, s, a, kind), align=4))
+    )
+
+
+load_at, load_half_at = _loader(LANES), _loader(HALF)
+
+
+@intrinsic
+def store_at(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args, vector), align=4)
+
+    return types.void(array, types.intp, vector), emit
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: _VectorType) -> Any:
+    if kind == wanted:
+        return value
+    empty = ir.Constant(context.get_value_type(wanted), None)
+    first = builder.insert_element(empty, context.cast(builder, value, kind, types.float32), ir.IntType(32)(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(ir.IntType(32), wanted.width), None))
+
+
+@intrinsic
+def splat(_: Any, scalar: Any) -> Any:
+    kind = _VectorType(LANES)
+    return kind(scalar), lambda context, builder, _, args: _as_vector(context, builder, args[0], scalar, kind)
+
+
+def _elementwise(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    """An operation on two vectors, or on a vector and a scalar."""
+
+    @intrinsic
+    def operation(_: Any, x: Any, y: Any) -> Any:
+        kind = x if isinstance(x, _VectorType) else y
+        return kind(x, y), lambda c, b, _, a: emit(b, _as_vector(c, b, a[0], x, kind), _as_vector(c, b, a[1], y, kind))
+
+    return operation
+
+
+def _define(python_operator: Any, instruction: str) -> None:
+    operation = _elementwise(lambda builder, x, y: getattr(builder, instruction)(x, y, flags=["contract"]))
+
+    @overload(python_operator, jit_options={"forceinline": True})
+    def _(x: Any, y: Any) -> Any:
+        def apply(x: Any, y: Any) -> Any:
+            return operation(x, y)
+
+        return apply if isinstance(x, _VectorType) or isinstance(y, _VectorType) else None
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
+
+# A NaN fails the comparison and so passes through, as in torch.clamp.
+at_most = _elementwise(lambda b, x, limit: b.select(b.fcmp_ordered("<", limit, x), limit, x))
+at_least = _elementwise(lambda b, x, limit: b.select(b.fcmp_ordered(">", limit, x), limit, x))
+
+
+@inlined
+def load(rows: Array, row: int) -> Vector:
+    return load_at(rows, row * LANES)
+
+
+@inlined
+def store(rows: Array, row: int, vector: Vector) -> None:
+    store_at(rows, row * LANES, vector)
+
+
+@inlined
+def multiply_add(sums: tuple[Vector, ...], factors: tuple[Vector, ...], x: Vector) -> tuple[Vector, ...]:
+    """Four sums at once, each with its own factor."""
+    return sums[0] + factors[0] * x, sums[1] + factors[1] * x, sums[2] + factors[2] * x, sums[3] + factors[3] * x
+
+
+@inlined
+def tanh(x: Vector) -> Vector:
+    """The [9/8] Padé approximant, clamped where it reaches 1. Its error is below 1e-5."""
+    x = at_least(at_most(x, 6.297), -6.297)
+    s = x * x
+    odd = (((s + 990.0) * s + 135135.0) * s + 4729725.0) * s + 34459425.0
+    even = (((45.0 * s + 13860.0) * s + 945945.0) * s + 16216200.0) * s + 34459425.0
+    return x * odd / even
+
+
+@inlined
+def sigmoid(x: Vector) -> Vector:
+    return 0.5 * tanh(0.5 * x) + 0.5
+
+
+@numba.njit
+def aligned(shape: tuple[int, ...]) -> Array:
+    """Zeros that begin on a cache line, so that no vector straddles two."""
+    size = 1
+    for length in shape:
+        size *= length
+    memory = np.zeros(size + 16, np.float32)
+    skip = -np.intp(memory.ctypes.data) % 64 // 4
+    return memory[skip : skip + size].reshape(shape)
+
+
+def threads() -> int:
+    """The number of threads that torch uses, which the kernels then use too."""
+    return _use_threads(torch.get_num_threads())
+
+
+@functools.lru_cache(maxsize=1)
+def _use_threads(count: int) -> int:
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(count)  # Starting numba's pool resets the OpenMP thread count that both share.
+    return count
