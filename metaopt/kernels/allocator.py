@@ -1,0 +1,18 @@
+"""Keeps the C allocator from handing big tensors back to the system."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_INT = 2**31 - 1
+
+
+def keep_large_blocks() -> None:
+    """Reuse freed blocks for the rest of the process. Does nothing without glibc.
+
+    By default glibc unmaps a large block when it is freed, so every feature map pays for its page faults anew.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_INT)
+        mallopt(_M_TRIM_THRESHOLD, _LARGEST_INT)

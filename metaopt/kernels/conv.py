@@ -1,0 +1,52 @@
+"""A grouped 3×3 convolution whose derivatives of every order are the library's three first-order kernels.
+
+⟨conv(maps, filters), outputs⟩ is linear in each of its three operands. Its gradient in one is the convolution, in the
+others the two backward kernels, and the derivative of any of these is again one of the three. torch's own double
+backward recasts the filters' gradient as a convolution with a map-sized kernel, which is many times slower.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class _Geometry(NamedTuple):
+    maps: torch.Size
+    filters: torch.Size
+    stride: int
+
+
+def convolve(maps: Tensor, filters: Tensor, stride: int) -> Tensor:
+    """Maps are [images, groups·channels, height, width], and are padded by one."""
+    filters = filters.to(maps.dtype).contiguous(memory_format=torch.channels_last)
+    return _Gradient.apply(_Geometry(maps.shape, filters.shape, stride), maps, filters, None)
+
+
+class _Gradient(torch.autograd.Function):
+    """The gradient in the operand that is None."""
+
+    @staticmethod
+    def forward(ctx: Any, geometry: _Geometry, *operands: Any) -> Tensor:
+        ctx.geometry = geometry
+        ctx.save_for_backward(*operands)
+        maps, filters, outputs = (x if x is None else x.contiguous(memory_format=torch.channels_last) for x in operands)
+        settings = [geometry.stride] * 2, [1, 1], [1, 1], False, [0, 0], geometry.maps[1] // geometry.filters[1]
+        if outputs is None:
+            return torch.convolution(maps, filters, None, *settings)
+        wanted = [maps is None, filters is None, False]
+        maps, filters = (
+            torch.empty(shape, dtype=outputs.dtype, device=outputs.device, memory_format=torch.channels_last)
+            if x is None
+            else x
+            for x, shape in ((maps, geometry.maps), (filters, geometry.filters))
+        )
+        return torch.ops.aten.convolution_backward(outputs, maps, filters, None, *settings, wanted)[wanted.index(True)]
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        operands = [cotangent if x is None else x for x in ctx.saved_tensors]
+        return None, *(
+            _Gradient.apply(ctx.geometry, *operands[:i], None, *operands[i + 1 :]) if needed else None
+            for i, needed in enumerate(ctx.needs_input_grad[1:])
+        )

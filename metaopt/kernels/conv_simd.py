@@ -1,0 +1,76 @@
+"""Vectors of channels: selection, and memory that holds bfloat16 or bytes."""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from metaopt.kernels.simd import LANES, Array, _as_vector, _VectorType
+
+_VECTOR = _VectorType(LANES)
+_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+
+
+def as_array(tensor: Tensor) -> Array:
+    """The tensor's values in row-major order. numpy has no bfloat16, so its bits travel as uint16."""
+    tensor = tensor.detach().contiguous()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _pointer(context: Any, builder: Any, array: Any, args: Any) -> Any:
+    start = context.make_array(array)(context, builder, args[0]).data
+    stored = ir.VectorType(context.get_data_type(array.dtype), LANES)
+    return builder.bitcast(builder.gep(start, [args[1]]), stored.as_pointer())
+
+
+def _words(value: int) -> Any:
+    return ir.Constant(_WORDS, [value] * LANES)
+
+
+@intrinsic
+def read(_: Any, array: Any, offset: Any) -> Any:
+    """A float32 vector from an array of float32, bfloat16 or uint8."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        stored = builder.load(_pointer(context, builder, array, args), align=1)
+        if array.dtype == types.uint16:
+            return builder.bitcast(builder.shl(builder.zext(stored, _WORDS), _words(16)), _FLOATS)
+        return builder.uitofp(stored, _FLOATS) if array.dtype == types.uint8 else stored
+
+    return _VECTOR(array, types.intp), emit
+
+
+@intrinsic
+def write(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        pointer, value = _pointer(context, builder, array, args), args[2]
+        if array.dtype == types.uint16:
+            rounded = builder.add(builder.bitcast(value, _WORDS), _words(0x8000))
+            value = builder.trunc(builder.lshr(rounded, _words(16)), pointer.type.pointee)
+        elif array.dtype == types.uint8:
+            value = builder.trunc(builder.fptosi(value, _WORDS), pointer.type.pointee)
+        builder.store(value, pointer, align=1)
+
+    return types.void(array, types.intp, vector), emit
+
+
+def _selection(comparison: str) -> Any:
+    """select(x, y, yes, no) is `yes` in the lanes where the comparison of x with y holds. Scalars broadcast."""
+
+    @intrinsic
+    def select(_: Any, x: Any, y: Any, yes: Any, no: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            x, y, yes, no = (
+                _as_vector(context, builder, *arg, _VECTOR) for arg in zip(args, signature.args, strict=True)
+            )
+            return builder.select(builder.fcmp_ordered(comparison, x, y), yes, no)
+
+        return _VECTOR(x, y, yes, no), emit
+
+    return select
+
+
+if_equal, if_greater = _selection("=="), _selection(">")
