@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from metaopt.kernels.backend import fusing
+
 
 class _Geometry(NamedTuple):
     maps: torch.Size
@@ -19,8 +21,14 @@ class _Geometry(NamedTuple):
 
 def convolve(maps: Tensor, filters: Tensor, stride: int) -> Tensor:
     """Maps are [images, groups·channels, height, width], and are padded by one."""
-    filters = filters.to(maps.dtype).contiguous(memory_format=torch.channels_last)
+    filters = _channels_last(filters.to(maps.dtype))
+    if not fusing():
+        return torch.conv2d(maps, filters, None, stride, 1, groups=maps.shape[1] // filters.shape[1])
     return _Gradient.apply(_Geometry(maps.shape, filters.shape, stride), maps, filters, None)
+
+
+def _channels_last(operand: Tensor | None) -> Any:
+    return None if operand is None else operand.contiguous(memory_format=torch.channels_last)
 
 
 class _Gradient(torch.autograd.Function):
@@ -30,7 +38,7 @@ class _Gradient(torch.autograd.Function):
     def forward(ctx: Any, geometry: _Geometry, *operands: Any) -> Tensor:
         ctx.geometry = geometry
         ctx.save_for_backward(*operands)
-        maps, filters, outputs = (x if x is None else x.contiguous(memory_format=torch.channels_last) for x in operands)
+        maps, filters, outputs = map(_channels_last, operands)
         settings = [geometry.stride] * 2, [1, 1], [1, 1], False, [0, 0], geometry.maps[1] // geometry.filters[1]
         if outputs is None:
             return torch.convolution(maps, filters, None, *settings)

@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from metaopt.kernels.backend import fusing
 from metaopt.kernels.conv import convolve
-from metaopt.kernels.conv_pool import pool_with_moments
-from metaopt.kernels.conv_stem import MOST_CHANNELS, Stem
+from metaopt.kernels.conv_cpu import MOST_CHANNELS
+from metaopt.kernels.conv_pool import summarise
+from metaopt.kernels.conv_stem import Stem
 from metaopt.kernels.simd import LANES
 
 
@@ -46,19 +47,16 @@ class RowsBlock:
     def on_maps(self, maps: Tensor) -> Tensor:
         maps = convolve(maps, self.filters.flatten(0, 1), stride=1 if self.pool else 2).permute(0, 2, 3, 1)
         count, moments = maps.shape[:3].numel(), None
-        fused = self.pool and self._fused()
+        fused = self._fused()
         if fused:
-            maps, mean, variance = pool_with_moments(maps, self.gain.detach().sign().flatten())
-            moments = mean, variance
+            maps, moments = summarise(maps, self.gain.detach().sign().flatten(), self.pool)
         elif self.train:
             maps = maps.to(self.gain.dtype)
             mean = maps.mean((0, 1, 2))
             moments = mean, (maps - mean).square().mean((0, 1, 2))
         scale, shift = self._normaliser(moments if self.train else None, count)
-        maps = torch.addcmul(shift.flatten(), maps, scale.flatten()).permute(0, 3, 1, 2)
-        if self.pool and not fused:
-            maps = functional.max_pool2d(maps, 2)
-        return maps.to(self.dtype).relu()
+        maps = torch.addcmul(shift.flatten(), maps, scale.flatten()).to(self.dtype).relu_().permute(0, 3, 1, 2)
+        return functional.max_pool2d(maps, 2) if self.pool and not fused else maps
 
     def _fused(self) -> bool:
         vectors = self.gain.is_cpu and self.gain.dtype == torch.float32 and self.gain.shape[1] % LANES == 0

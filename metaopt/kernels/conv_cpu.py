@@ -25,6 +25,8 @@ from metaopt.kernels.simd import (
 
 BANDS = 2
 DEAD = 4
+MOST_CHANNELS = 3  # Of the images that the stem takes.
+PATCH = 32  # Room for 3×3 of their pixels, and a 1 that carries the bias.
 Window = tuple[Vector, ...]
 
 
@@ -103,7 +105,7 @@ def summarise(maps: Array, others: Array, signs: Array, choices: Array, pooled: 
         image, band = divmod(np.int64(job), BANDS)
         for y in _band(band, height):
             _sum_line(maps, others, sums[job], image, y)
-            if y % 2:
+            if y % 2 and pooled.size:
                 _pool_line(maps, signs, choices, pooled, image, y // 2)
 
 
@@ -127,16 +129,13 @@ def spread(pooled: Array, choices: Array, line: Array, maps: Array, out: Array) 
             _spread_line(pooled, choices, line, maps, out, image, y)
 
 
-PATCH = 32  # Room for a 3×3 patch of three channels, and a 1 that carries the bias.
-
-
 @compiled
 def _unfold_line(padded: Array, image: int, y: int, patches: Array) -> None:
     """Whole vectors are copied: what spills over is overwritten by the next copy, or never used."""
     _, _, width, channels = padded.shape
     for x in range(width - 2):
         for dy in range(3):
-            for k in range(0, 3 * channels, HALF):
+            for k in range(0, 3 * MOST_CHANNELS, HALF):
                 store_at(
                     patches,
                     x * PATCH + 3 * channels * dy + k,
@@ -204,8 +203,11 @@ def _add_products(patches: Array, vectors: Array, pixels: int, sums: Array) -> N
 def _unpool_line(pooled: Array, choices: Array, image: int, y: int, first: int, line: Array) -> None:
     width, count = line.shape
     for channel in range(0, count, LANES):
-        for x in range(width):
-            write(line, x * count + channel, _unpooled(pooled, choices, image, y, x, first + channel))
+        for x in range(width // 2):
+            at = _offset(pooled, image, y >> 1, x, first + channel)
+            choice, value = read(choices, at), read(pooled, at)
+            for dx in range(2):
+                write(line, (2 * x + dx) * count + channel, if_equal(choice, 2 * (y & 1) + dx, value, 0))
 
 
 @parallel

@@ -12,13 +12,13 @@ from metaopt.kernels import conv_cpu, simd
 from metaopt.kernels.conv_simd import as_array
 
 
-def pool_with_moments(maps: Tensor, signs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Pool [images, height, width, channels] by the largest of signs·maps. Also each channel's mean and variance."""
+def summarise(maps: Tensor, signs: Tensor, pool: bool) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """Maps [images, height, width, channels], pooled if asked by the largest of signs·maps; their mean and variance."""
     images, height, width, channels = maps.shape
-    choices = torch.empty(images, height // 2, width // 2, channels, dtype=torch.uint8)
+    choices = torch.empty(images, height // 2 if pool else 0, width // 2, channels, dtype=torch.uint8)
     pooled, sums = _Summarise.apply(maps, None, choices, signs)
     mean, square = sums / (images * height * width)
-    return pooled, mean, torch.addcmul(square, mean, mean, value=-1).clamp(min=0)
+    return pooled if pool else maps, (mean, torch.addcmul(square, mean, mean, value=-1).clamp(min=0))
 
 
 class _Summarise(torch.autograd.Function):

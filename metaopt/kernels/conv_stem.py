@@ -13,8 +13,6 @@ from torch import Tensor
 from metaopt.kernels import conv_cpu, simd
 from metaopt.kernels.conv_simd import as_array
 
-MOST_CHANNELS = (conv_cpu.PATCH - 1) // 9
-
 
 class Stem:
     """Images [problems, B, height, width, channels], for filters [rows, count, 3·3·channels] to run over."""
@@ -23,8 +21,8 @@ class Stem:
         self.problems, self.batch, self.height, self.width, channels = images.shape
         self.depth = 9 * channels + 1
         shape = self.problems * self.batch, self.height + 2, self.width + 2, channels
-        memory = torch.zeros(math.prod(shape) + simd.HALF, dtype=torch.float32)  # The last vector reads past the end.
-        padded = memory[: -simd.HALF].view(shape)
+        memory = torch.zeros(math.prod(shape) + simd.LANES, dtype=torch.float32)  # The last vector reads past the end.
+        padded = memory[: -simd.LANES].view(shape)
         padded[:, 1:-1, 1:-1] = images.flatten(0, 1)
         self.padded = as_array(padded)
         simd.threads()

@@ -1,6 +1,8 @@
 """The four-block convolutional network of the few-shot literature."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -13,6 +15,17 @@ from metaopt.kernels.conv_block import RowsBlock
 
 BLOCKS = ("block1", "block2", "block3", "block4")
 SHRINKAGE = 2 ** len(BLOCKS)
+
+
+@contextmanager
+def _casting_by_hand(device: str, precision: torch.dtype) -> Iterator[torch.dtype]:
+    """Suspends autocast, so that statistics and logits keep their precision, and yields the type it asks for."""
+    if precision == torch.float32 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        lowered = torch.get_autocast_dtype(device)
+        with torch.autocast(device, enabled=False):
+            yield lowered
+    else:
+        yield precision
 
 
 class Features(nn.Module):
@@ -56,7 +69,7 @@ class Conv4(nn.Sequential):
         super().__init__()
         self.pool, self.momentum, self.eps, self.dropout = pool, momentum, eps, dropout
         for name in BLOCKS:
-            layers = OrderedDict(
+            layers = OrderedDict[str, nn.Module](
                 conv=nn.Conv2d(channels, filters, 3, stride=1 if pool else 2, padding=1),
                 norm=nn.BatchNorm2d(filters, eps, momentum),
                 relu=nn.ReLU(),
@@ -78,11 +91,8 @@ class Conv4(nn.Sequential):
         features instead of logits. Under autocast the maps are of lower precision, and the results are not.
         """
         rows, precision = len(weights["block1.conv.weight"]), weights["block1.conv.weight"].dtype
-        device = inputs.device.type
-        lowered = torch.is_autocast_enabled(device) and precision == torch.float32
-        dtype = torch.get_autocast_dtype(device) if lowered else precision
         maps, buffers = inputs, dict(buffers)
-        with torch.autocast(device, enabled=False):
+        with _casting_by_hand(inputs.device.type, precision) as dtype:
             for name in BLOCKS:
                 mean, variance = f"{name}.norm.running_mean", f"{name}.norm.running_var"
                 block = RowsBlock(

@@ -95,6 +95,27 @@ def test_autocast_stays_close_and_returns_float32(case):
         assert 1e-4 < error(actual, expected) < tolerance
 
 
+def test_a_gradient_taken_under_autocast_can_be_differentiated():
+    setup = Setup(*CASES["fused"])
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        actual = setup.derivatives(setup.fast(True)[0])
+    assert error(actual[-1], setup.derivatives(setup.plain(True)[0])[-1]) < 0.4
+
+
+def test_statistics_survive_bright_images_of_low_contrast():
+    setup = Setup((3, 84, 84), {}, 1, torch.float32)
+    setup.inputs = 200 + 10 * setup.inputs
+    assert error(setup.fast(True)[0], setup.plain(True)[0]) < 1e-3
+
+
+def test_other_devices_need_no_kernel():
+    setup = Setup(*CASES["fused"])
+    weights, buffers = ({name: t.to("meta") for name, t in group.items()} for group in (setup.weights(), setup.buffers))
+    logits, _ = setup.net.forward_rows(weights, buffers, setup.inputs.to("meta"), True)
+    (gradient,) = torch.autograd.grad(logits.sum(), weights["block1.conv.weight"])
+    assert gradient.is_meta and gradient.shape == (ROWS, 32, 3, 3, 3)
+
+
 def test_weights_without_a_head_give_features():
     setup = Setup(*CASES["grey and wide"])
     body = {name: w for name, w in setup.weights().items() if not name.startswith("head")}
