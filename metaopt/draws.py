@@ -1,0 +1,68 @@
+"""Random numbers that depend only on the seed, their purpose, the problem and the step.
+
+Each is a hash (SplitMix64) of those, so there is no generator state to save, and every device draws the same.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+
+
+def key_of(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
+
+
+def _mix(x: Tensor) -> Tensor:
+    for shift, factor in (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64):
+        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor  # The mask makes the signed shift a logical one.
+    return x ^ ((x >> 31) & (2**33 - 1))
+
+
+@dataclass(frozen=True)
+class Draws:
+    """A source of random tensors [problems, ...], with one key a problem."""
+
+    keys: Tensor
+
+    @classmethod
+    def of(cls, seed: int, purpose: str, problems: range, device: torch.device | str = "cpu") -> "Draws":
+        numbers = torch.arange(problems.start, problems.stop, problems.step, device=device)
+        return cls(_mix(numbers * _GOLDEN + key_of(seed, purpose)))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def fork(self, *purpose: object) -> "Draws":
+        """An independent source. The same purpose always gives the same one."""
+        return Draws(self.keys + key_of(*purpose))
+
+    def _bits(self, shape: tuple[int, ...]) -> Tensor:
+        counters = torch.arange(math.prod(shape), device=self.keys.device)
+        return _mix(self.keys[:, None].add(counters, alpha=_GOLDEN)).view(len(self), *shape)
+
+    def integers(self, high: int | Tensor, *shape: int) -> Tensor:
+        return self._bits(shape) % high
+
+    def uniform(self, *shape: int) -> Tensor:
+        """In (0, 1), ends excluded."""
+        return ((self._bits(shape) & (2**23 - 1)).float() + 0.5) * 2**-23
+
+    def normal(self, *shape: int) -> Tensor:
+        return (2 * self.uniform(*shape) - 1).erfinv() * math.sqrt(2)
+
+
+@contextmanager
+def seeded(key: int, device: torch.device) -> Iterator[None]:
+    """Seeds torch's global generators, which users' modules draw from, and restores them afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(key)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index or 0].manual_seed(key)
+        yield

@@ -1,0 +1,30 @@
+"""Adadelta."""
+
+from torch import Tensor
+
+from metaopt.arguments import Decay, NonNegative
+from metaopt.optimizees.layout import Layout
+from metaopt.optimizers.arithmetic import ema, plus_scaled, root, zeros
+from metaopt.optimizers.base import Memory, Now, Rule, rule
+
+
+@rule("adadelta")
+class Adadelta(Rule):
+    """Zeiler 2012: v ← ρ·v + (1 − ρ)·g²; d = g·√(u + ε)/√(v + ε); θ ← θ − η·d; u ← ρ·u + (1 − ρ)·d².
+
+    RMSprop's step has no unit. Multiplying by the size of past steps gives it the unit of θ, as Newton's step has.
+    ε sets the first step, about √(ε/(1 − ρ)). The paper has no η; torch adds it.
+    """
+
+    lr: NonNegative = 1.0
+    rho: Decay = 0.9
+    eps: NonNegative = 1e-6
+
+    def remember(self, params: Tensor, layout: Layout) -> Memory:
+        return zeros(params, "squares", "steps")
+
+    def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
+        squares = ema(memory["squares"], now.grad * now.grad, self.rho)
+        step = now.grad * root(memory["steps"] + self.eps) / root(squares + self.eps)
+        steps = ema(memory["steps"], step * step, self.rho)
+        return plus_scaled(now.params, -now.lr, step), {"squares": squares, "steps": steps}

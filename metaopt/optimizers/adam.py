@@ -1,0 +1,57 @@
+"""Adam and AdamW."""
+
+from torch import Tensor
+
+from metaopt.arguments import Decay, NonNegative
+from metaopt.optimizees.layout import Layout
+from metaopt.optimizers.arithmetic import ema, filled, plus_scaled, root, zeros
+from metaopt.optimizers.base import Memory, Now, Rule, rule
+
+
+class Moments(Rule):
+    """The base of rules that keep Adam's averages: m of the gradient and v of its square."""
+
+    beta1: float
+    beta2: float
+    eps: float
+
+    def remember(self, params: Tensor, layout: Layout) -> Memory:
+        return zeros(params, "m", "v")
+
+    def moments(self, grad: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+        return ema(memory["m"], grad, self.beta1), ema(memory["v"], grad * grad, self.beta2)
+
+
+@rule("adam")
+class Adam(Moments):
+    """Kingma & Ba 2015: m ← β1·m + (1 − β1)·g; v ← β2·v + (1 − β2)·g²; θ ← θ − η·m̂/(√v̂ + ε).
+
+    Momentum over RMSprop: each weight moves about η a step, whatever its gradient's scale. Both averages start at 0,
+    so m̂ = m/(1 − β1^t) and v̂ = v/(1 − β2^t) correct them. Without `bias_correction`, early steps are up to 6.6 times
+    too long. TensorFlow adds ε to √v rather than √v̂; this is torch's form.
+    """
+
+    beta1: Decay = 0.9
+    beta2: Decay = 0.999
+    eps: NonNegative = 1e-8
+    bias_correction: bool = True
+
+    def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
+        m, v = self.moments(now.grad, memory)
+        lr, eps = now.lr, self.eps
+        if self.bias_correction:  # Correcting η and ε instead of m and v saves two passes over the weights.
+            t = now.t
+            correction = filled(self.beta2, t).sqrt()
+            lr, eps = correction * lr / filled(self.beta1, t), correction * eps
+        return plus_scaled(now.params, -lr, m / (root(v) + eps)), {"m": m, "v": v}
+
+
+@rule("adamw")
+class AdamW(Adam):
+    """Loshchilov & Hutter 2019: θ ← (1 − η·λ)·θ, then Adam's step.
+
+    Adam divides an L2 penalty by √v̂, so weights with large gradients hardly decay. Here all decay alike. As in torch,
+    λ is multiplied by η; the paper's is multiplied by the schedule alone.
+    """
+
+    weight_decay: NonNegative = 0.01

@@ -1,0 +1,195 @@
+"""What every update rule is: a pure step over rows of flat parameters."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
+
+import pydantic
+import torch
+from torch import Tensor, nn
+
+from metaopt.arguments import STRICT, NonNegative, Positive, Share
+from metaopt.errors import UserError
+from metaopt.optimizees.layout import Layout
+from metaopt.optimizers import schedules
+from metaopt.optimizers.arithmetic import Value, is_set, plus_scaled, root
+
+Memory = dict[str, Tensor]
+Hessian = Callable[[], Tensor]
+Scope = Literal["coordinate", "tensor", "model"]
+R = TypeVar("R", bound="type[Rule]")
+
+RULES: dict[str, type["Rule"]] = {}
+
+
+class State(NamedTuple):
+    """All that a rule knows. Every tensor has the row axis first."""
+
+    params: Tensor  # [rows, P]
+    memory: Memory
+    step: Tensor  # [rows, 1]: steps taken
+    horizon: Tensor  # [rows, 1]: steps planned
+    layout: Layout
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "State":
+        memory = {name: change(value) for name, value in self.memory.items()}
+        return State(change(self.params), memory, change(self.step), change(self.horizon), self.layout)
+
+
+class Now(NamedTuple):
+    """The inputs of one update, with clipping, weight decay and the schedule already applied."""
+
+    params: Tensor
+    grad: Tensor
+    lr: Value
+    before: State
+    loss: Tensor | None  # [rows]
+    hessian: Hessian | None  # Computes [rows, P, P].
+
+    @property
+    def t(self) -> Tensor:
+        """The number of this step, from 1, as [rows, 1]."""
+        return (self.before.step + 1).to(self.params.dtype)
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+def rule(name: str) -> Callable[[R], R]:
+    """Makes a class's annotated fields its checked arguments, and registers it for configs and checkpoints."""
+
+    def register(cls: R) -> R:
+        cls.name = name
+        RULES[name] = pydantic.dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True, config=STRICT)
+        return cls
+
+    return register
+
+
+@pydantic.dataclasses.dataclass(eq=False, repr=False, kw_only=True, config=STRICT)
+class Rule(nn.Module):
+    """The base of all rules. A subclass writes `update`, and `remember` if it keeps anything between steps.
+
+    Every rule takes these arguments, applied in this order:
+
+    - `clip_value`, `clip_norm`: limit each element of a row's gradient, or its length.
+    - `l2`: g ← g + λ·θ, the gradient of the penalty (λ/2)·‖θ‖². This is `weight_decay` in `torch.optim.Adam`.
+    - `warmup`, `decay`, `decay_share`: the schedule of `lr`; see `schedules`.
+    - `weight_decay`: θ ← (1 − η·λ)·θ, apart from the gradient, as in `torch.optim.AdamW`.
+    - `learn`: the names of hyperparameters to meta-learn, starting from their given values.
+    """
+
+    lr: NonNegative = 1e-3
+    clip_value: Positive | None = None
+    clip_norm: Positive | None = None
+    l2: NonNegative = 0.0
+    warmup: schedules.Warmup = 0
+    decay: schedules.Decay = "none"
+    decay_share: Share = 1.0
+    weight_decay: NonNegative = 0.0
+    learn: tuple[str, ...] = ()
+
+    name: ClassVar[str]
+    couples: ClassVar[Scope] = "coordinate"  # The widest set of weights that one update mixes.
+    tunable = True  # Whether comparisons tune its rate; a learned rule has set its own.
+    no_derivative = ""  # Why second derivatives through it are of no use, if so.
+    averages: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "momentum", "rho")  # These lie in (0, 1).
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        if isinstance(self.warmup, str) and not hasattr(self, "beta2"):
+            raise UserError(f"warmup={self.warmup} needs a beta2, which {self.name} lacks. Give a number of steps.")
+        self.learned = nn.ParameterDict({name: self._unconstrained(name) for name in self.learn})
+
+    def remember(self, params: Tensor, layout: Layout) -> Memory:
+        """The memory before the first step."""
+        return {}
+
+    def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
+        """The new parameters and memory."""
+        raise NotImplementedError
+
+    def solution(self, state: State) -> Tensor:
+        """The weights to score."""
+        return state.params
+
+    def observe(self, state: State) -> dict[str, Tensor]:
+        """Figures [rows] worth reporting about a finished run."""
+        return {}
+
+    def trace(self, state: State) -> dict[str, Tensor]:
+        """Figures [rows] worth plotting against the step."""
+        return {}
+
+    def bind(self, layout: Layout) -> None:
+        """Creates the meta-parameters whose shapes depend on the optimizee. A second call changes nothing."""
+
+    def init(self, params: Tensor, layout: Layout | None = None, horizon: int | None = None) -> State:
+        if horizon is None and self.decay != "none":
+            raise UserError(f"decay={self.decay} needs the number of steps. Pass `horizon`.")
+        layout = layout or Layout({"params": (params.shape[1],)})
+        step = torch.zeros(len(params), 1, dtype=torch.int64, device=params.device)
+        return State(params, self.remember(params, layout), step, step + (horizon or 0), layout)
+
+    def forward(
+        self, state: State, grad: Tensor, loss: Tensor | None = None, hessian: Hessian | None = None, rate: Value = 1.0
+    ) -> State:
+        """One step, given each row's gradient of its own loss. `rate` multiplies `lr`."""
+        self = self.current()
+        params, lr = state.params, self.lr * rate
+        if self.clip_value is not None:
+            grad = grad.clamp(-self.clip_value, self.clip_value)
+        if self.clip_norm is not None:
+            grad = grad * (self.clip_norm / (root(grad.square().sum(1, keepdim=True)) + 1e-6)).clamp(max=1)
+        if is_set(self.l2):
+            grad = plus_scaled(grad, self.l2, params)
+        if self.warmup:
+            lr = lr * schedules.warmup(self.warmup, (state.step + 1).to(params.dtype), getattr(self, "beta2", 0.0))
+        if self.decay != "none":
+            lr = lr * schedules.decay(self.decay, self.decay_share, state.step.to(params.dtype) / state.horizon)
+        if is_set(self.weight_decay):
+            params = self.shrink(params, lr)
+        params, memory = self.update(Now(params, grad, lr, state, loss, hessian), state.memory)
+        return State(params, memory, state.step + 1, state.horizon, state.layout)
+
+    def shrink(self, params: Tensor, lr: Value) -> Tensor:
+        return params * (1 - lr * self.weight_decay)
+
+    @property
+    def scope(self) -> Scope:
+        return self.couples if self.clip_norm is None else "model"
+
+    def arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def replace(self, **values: Any) -> Self:
+        """A view with other hyperparameters, which may be tensors [rows, 1]. Meta-parameters stay shared."""
+        view = object.__new__(type(self))
+        view.__dict__.update(self.__dict__, **values)
+        view.learn = tuple(name for name in view.learn if name not in values)
+        return view
+
+    def current(self) -> Self:
+        """A view in which meta-learned hyperparameters have their present values."""
+        if not self.learn:
+            return self
+        raw = {name: self.learned[name] for name in self.learn}
+        return self.replace(**{name: x.sigmoid() if name in self.averages else x.exp() for name, x in raw.items()})
+
+    def hyperparameter(self, name: str) -> float:
+        """The value of a hyperparameter that may be tuned or learned."""
+        numbers = {key: value for key, value in self.arguments().items() if isinstance(value, float)}
+        if name not in numbers:
+            raise UserError(
+                f"{self.name} has no hyperparameter '{name}' with a value. Choose from: {', '.join(numbers)}."
+            )
+        return numbers[name]
+
+    def _unconstrained(self, name: str) -> nn.Parameter:
+        """Learning the logarithm, or the logit, keeps a hyperparameter in its range."""
+        value = torch.tensor(self.hyperparameter(name))
+        if value == 0:
+            raise UserError(f"{self.name} cannot learn {name} from 0. Give it a positive starting value.")
+        return nn.Parameter(value.logit() if name in self.averages else value.log())
+
+    def extra_repr(self) -> str:
+        changed = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)

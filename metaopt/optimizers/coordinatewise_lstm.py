@@ -1,0 +1,51 @@
+"""The LSTM optimizer of Andrychowicz et al. 2016."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from metaopt.arguments import Count, NonNegative, Positive, Share
+from metaopt.kernels.lstm import LSTMStack
+from metaopt.kernels.lstm_plain import StackShape
+from metaopt.optimizees.layout import Layout
+from metaopt.optimizers.arithmetic import plus_scaled
+from metaopt.optimizers.base import Memory, Now, Rule, rule
+
+
+def log_and_sign(x: Tensor, p: float) -> list[Tensor]:
+    """(ln|x|/p, sign x), or (−1, e^p·x) where |x| < e^−p: numbers of any scale as two inputs of about unit size."""
+    return [x.abs().clamp(min=math.exp(-p)).log() / p, (x * math.exp(p)).clamp(-1, 1)]
+
+
+@rule("coordinatewise_lstm")
+class CoordinatewiseLSTM(Rule):
+    """(o, h) ← LSTM(preprocess(g), h); θ ← θ + scale·o, for each weight apart.
+
+    All weights share the LSTM and each has its own state h, so one trained rule fits a model of any size. `p=None`
+    feeds the raw gradient. The output layer starts at zero: a random one can stall meta-training at chance.
+    """
+
+    lr: NonNegative = 1.0
+    layers: Count = 2
+    width: Count = 20
+    p: Annotated[Positive, Field(le=80)] | None = 10.0
+    scale: Positive = 0.03
+    replay_share: Share = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.tunable = False
+        self.lstm = LSTMStack(StackShape(1 if self.p is None else 2, self.width, self.layers, 1), self.replay_share)
+        for matrix in self.lstm.matrices()[:-1]:
+            matrix.uniform_(-(self.width**-0.5), self.width**-0.5)
+
+    def remember(self, params: Tensor, layout: Layout) -> Memory:
+        return {"hidden": self.lstm.initial_state(params)}
+
+    def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
+        inputs = now.grad[None] if self.p is None else torch.stack(log_and_sign(now.grad, self.p))
+        output, hidden = self.lstm(inputs, memory["hidden"])
+        return plus_scaled(now.params, now.lr * self.scale, output.squeeze(0)), {"hidden": hidden}

@@ -1,0 +1,52 @@
+"""Gradient descent, plain and with momentum."""
+
+from torch import Tensor
+
+from metaopt.arguments import Decay
+from metaopt.optimizees.layout import Layout
+from metaopt.optimizers.arithmetic import plus_scaled, zeros
+from metaopt.optimizers.base import Memory, Now, Rule, rule
+
+
+@rule("sgd")
+class SGD(Rule):
+    """θ ← θ − η·g.
+
+    One rate serves every direction, so the steepest one limits it and the flattest sets the time to converge.
+    """
+
+    def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
+        return plus_scaled(now.params, -now.lr, now.grad), memory
+
+
+@rule("momentum")
+class Momentum(Rule):
+    """The heavy ball (Polyak 1964): b ← μ·b + g; θ ← θ − η·b.
+
+    Gradients that agree add up, to at most 1/(1 − μ) times their size, and those that alternate cancel. Papers put η
+    inside b. That differs from this form, which is torch's, only when η changes.
+    """
+
+    momentum: Decay = 0.9
+
+    def remember(self, params: Tensor, layout: Layout) -> Memory:
+        return zeros(params, "velocity")
+
+    def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
+        velocity = plus_scaled(now.grad, self.momentum, memory["velocity"])
+        return plus_scaled(now.params, -now.lr, self.direction(now.grad, velocity)), {"velocity": velocity}
+
+    def direction(self, grad: Tensor, velocity: Tensor) -> Tensor:
+        return velocity
+
+
+@rule("nesterov")
+class Nesterov(Momentum):
+    """Nesterov's accelerated gradient (Sutskever et al. 2013): b ← μ·b + g; θ ← θ − η·(g + μ·b).
+
+    It takes the gradient where the momentum is about to lead, and so brakes sooner. As in torch, θ is that look-ahead
+    point; the textbook's θ lies one momentum step behind it.
+    """
+
+    def direction(self, grad: Tensor, velocity: Tensor) -> Tensor:
+        return plus_scaled(grad, self.momentum, velocity)
