@@ -43,7 +43,12 @@ class LSTMStack(nn.Module):
         previous: Any = hidden.grad_fn
         window = getattr(previous, "window", None)
         # An input that needs its cotangent cannot wait for the replay, so it opens a window of its own.
-        if window and window.weights is weights and previous.position == len(window.inputs) and not inputs.requires_grad:
+        if (
+            window
+            and window.weights is weights
+            and previous.position == len(window.inputs)
+            and not inputs.requires_grad
+        ):
             return _Step.apply(window, None, inputs, hidden)
         return _Step.apply(_Window(kernel, weights, self.shape, self.replay_share), weights, inputs, hidden)
 

@@ -56,7 +56,7 @@ def _four_dots(weights: Array, start: int, across: int, along: int, rows: Array,
         at = np.uint64(start + k * along)  # Unsigned, to spare numba's check for negative indices.
         gap = np.uint64(across)
         factors = weights[at], weights[at + gap], weights[at + gap + gap], weights[at + gap + gap + gap]
-        sums = multiply_add(sums, factors, load(rows, k))  # type: ignore[assignment]
+        sums = multiply_add(sums, factors, load(rows, k))
     return sums
 
 
@@ -336,5 +336,7 @@ def replay(
     d_state = np.empty((0, 0), np.float32) if d_hidden is None else _columns(d_hidden).copy()
     tiles, gains = _sample_tiles(d_outputs, share)
     recorded = inputs.numpy(), _columns(hidden), d_outputs.numpy()
-    _replay(weights.numpy(force=True), tuple(shape), *recorded, tiles, gains, d_weights.numpy(), d_inputs.numpy(), d_state)
+    _replay(
+        weights.numpy(force=True), tuple(shape), *recorded, tiles, gains, d_weights.numpy(), d_inputs.numpy(), d_state
+    )
     return d_weights.sum(0), d_inputs, None if d_hidden is None else _from_columns(d_state, hidden)

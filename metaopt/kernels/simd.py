@@ -49,7 +49,10 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, kind: _Vecto
 def _loader(width: int) -> Any:
     kind = _VectorType(width)
     return intrinsic(
-        lambda _, array, offset: (kind(array, types.intp), lambda c, b, s, a: b.load(_address(c, b, s, a, kind), align=4))
+        lambda _, array, offset: (
+            kind(array, types.intp),
+            lambda c, b, s, a: b.load(_address(c, b, s, a, kind), align=4),
+        )
     )
 
 
