@@ -87,7 +87,7 @@ def to_csv(tables: list[Table]) -> str:
     records = [{"source": table.title} | record for table in tables for record in table.records()]
     columns = list(dict.fromkeys(["source", *(name for record in records for name in record)]))
     sheet = io.StringIO()
-    rows = [columns, *([record.get(name) for name in columns] for record in records)]
+    rows: list[list] = [columns, *([record.get(name) for name in columns] for record in records)]
     csv.writer(sheet, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
     return sheet.getvalue()
 

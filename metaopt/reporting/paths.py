@@ -58,7 +58,7 @@ def animate(figure: Figure) -> bytes:
 
     last = max(map(len, paths.values())) - 1
     steps = np.unique(np.round(last * np.linspace(0, 1, FRAMES) ** 2).astype(int))  # Most happens early.
-    palette = frame(last).quantize(255, Image.Quantize.MAXCOVERAGE)
+    palette = frame(last).quantize(255, kmeans=1)
     first, *rest = (frame(step).quantize(palette=palette, dither=Image.Dither.NONE) for step in steps)
     content = io.BytesIO()
     durations = [FRAME_MS] * len(rest) + [LAST_FRAME_MS]

@@ -117,7 +117,14 @@ def read_sweep(folder: Path) -> tuple[list[str], list[Run]]:
 
 def read_details(folder: Path) -> Details:
     path = folder / "details.json"
-    return _read_json(path, Details) if path.exists() else {"methods": {}}
+    details: Details = _read_json(path, Details) if path.exists() else {"methods": {}}
+    tunings = [tuning for method in details["methods"].values() if (tuning := method.get("tuning"))]
+    if any(len(tuning["lr"]) != len(tuning["value"]) for tuning in tunings):
+        raise _damaged(path, "rates and their scores differ in number")
+    surface = details.get("surface")
+    if surface and [len(row) for row in surface["loss"]] != [len(surface["x"])] * len(surface["y"]):
+        raise _damaged(path, "the surface does not match its grid")
+    return details
 
 
 def read_metrics(folder: Path) -> list[dict[str, Number]]:

@@ -44,6 +44,7 @@ def _row(label: str, score: Mapping[str, Any]) -> Row:
         "published": share("published"),
         "mean loss": Estimate(score["mean_loss"], score.get("mean_loss_ci95")) if "mean_loss" in score else None,
         "gap": None if gap.value is None else gap,
+        "diverged": score.get("diverged"),
         "held-out accuracy": share("held_out_accuracy"),
         "lr": score.get("lr"),
         "mean-loss lr": score.get("mean_loss_lr"),
