@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -102,7 +102,7 @@ class WandbLogger(Logger):
         with self._guarded():  # Last, so that it overrides the latest logged `validation`.
             run.summary.update({key: result[key] for key in SUMMARY if key in result})
         with self._guarded():
-            run.finish(exit_code=int(result.get("status") != "finished"))
+            _finish(run, exit_code=int(result.get("status") != "finished"))
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -145,3 +145,15 @@ def _upload(run: Any, result: dict[str, Any], files: list[Path]) -> None:
     for file in files:
         if file.suffix == ".safetensors":
             run.log_artifact(file, name=f"model-{run.id}", type="model", aliases=[file.stem])
+
+
+def _finish(run: Any, exit_code: int) -> None:
+    import wandb
+
+    try:
+        run.finish(exit_code=exit_code)
+    except Exception:
+        # W&B's helper process may be dead. Left registered, it fails every later run and prints a traceback at exit.
+        with suppress(Exception, SystemExit):
+            wandb.teardown()
+        raise

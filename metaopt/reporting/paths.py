@@ -58,9 +58,19 @@ def animate(figure: Figure) -> bytes:
 
     last = max(map(len, paths.values())) - 1
     steps = np.unique(np.round(last * np.linspace(0, 1, FRAMES) ** 2).astype(int))  # Most happens early.
-    palette = frame(last).quantize(255, kmeans=1)
+    palette = _palette()
     first, *rest = (frame(step).quantize(palette=palette, dither=Image.Dither.NONE) for step in steps)
     content = io.BytesIO()
     durations = [FRAME_MS] * len(rest) + [LAST_FRAME_MS]
     first.save(content, "GIF", save_all=True, append_images=rest, duration=durations, loop=0, optimize=False)
     return content.getvalue()
+
+
+def _palette() -> Image.Image:
+    """Greys, and the lines' colours with their soft edges. A palette fitted to a frame tints the contours."""
+    inks = 255 * np.array([style(index)["color"][:3] for index in range(10)])
+    edges = [share * inks + (1 - share) * 225 for share in (1, 0.8, 0.6, 0.4)]
+    greys = np.arange(255, 0, -4)[:, None].repeat(3, axis=1)
+    palette = Image.new("P", (1, 1))
+    palette.putpalette(np.vstack([greys, *edges]).astype(np.uint8).tobytes())
+    return palette

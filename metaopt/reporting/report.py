@@ -26,11 +26,11 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2024; max-width: 76rem; m
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #d5d9de; font-size: 1.25rem }
 h2, dd, summary, .note { overflow-wrap: anywhere }
 .wide, pre { overflow-x: auto }
-table { border-collapse: collapse; margin: .75rem 0; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; margin: .75rem 0; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .65rem; text-align: left; border-bottom: 1px solid #e6e8eb }
 th { border-bottom: 2px solid #1c2024; vertical-align: bottom }
 .figure { text-align: right }
-td.figure { white-space: nowrap }
+td { white-space: nowrap }
 .note, dt { color: #59626b; margin: .15rem 0 }
 img { max-width: 100%; margin-top: 1rem; vertical-align: top }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 0 1rem; align-items: baseline }

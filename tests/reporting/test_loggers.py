@@ -159,6 +159,18 @@ def test_failures_on_the_way_cost_one_line_and_leave_the_true_outcome(tmp_path, 
     assert (summary(tmp_path)["status"], of_kind(tmp_path, "exit")[0].exit_code) == ("diverged", 1)
 
 
+def test_the_run_after_a_dead_wandb_process_is_logged(tmp_path, caplog):
+    logger = WandbLogger(tmp_path / "first", {}, "first")
+    helper = wandb.setup().ensure_service()._proc._process
+    helper.kill()
+    helper.wait()
+    logger.log({"update": 1})
+    logger.close({"status": "finished"}, [])
+    WandbLogger(tmp_path / "second", {}, "second").close({"status": "finished"}, [])
+    assert len(said(caplog)) == 1
+    assert summary(tmp_path / "second")["status"] == "finished"
+
+
 def test_reporting_imports_no_heavy_library():
     code = "import sys, metaopt.reporting.loggers, metaopt.reporting.report; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
