@@ -76,7 +76,8 @@ def fit(axes: Axes, curves: Sequence[np.ndarray], ceiling: float = np.inf) -> No
         plain_ticks(axes.yaxis, low, high)
     elif low < -100 * max(abs(high), 1):  # A loss with no minimum, as on a saddle.
         axes.set(yscale="symlog", ylim=(2 * low, high + abs(high) + 1))
-        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter("{x:.4g}")
+        axes.locator_params("y", numticks=8)
     else:
         margin = 0.05 * (high - low or abs(high) or 1)
         axes.set_ylim(low - margin, high + margin)

@@ -70,3 +70,10 @@ def test_sixteen_labels_differ_and_fit(falling):
     assert len(legend.texts) == 16
     assert legend.get_window_extent().x1 < figure.bbox.x1
     assert legend.get_window_extent().y1 < figure.axes[0].bbox.y0
+
+
+def test_a_loss_with_no_minimum_stays_readable():
+    (axes,) = curves_figure({"a": {"curves": {"loss": {"mean": [1 - 1.5**step for step in range(100)]}}}}, []).axes
+    assert axes.get_yscale() == "symlog"
+    assert axes.get_ylim()[0] < -(1.5**99)
+    assert len(axes.get_yticks()) < 15
