@@ -4,7 +4,7 @@ from torch import Tensor
 
 from metaopt.arguments import Decay, NonNegative
 from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.arithmetic import ema, plus_scaled, root, zeros
+from metaopt.optimizers.arithmetic import ema, plus_ratio, root, zeros
 from metaopt.optimizers.base import Memory, Now, Rule, rule
 
 
@@ -26,7 +26,7 @@ class Adagrad(Rule):
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
         squares = self.gather(memory["squares"], now.grad * now.grad)
         scale = root(squares + self.eps) if self.eps_inside else root(squares) + self.eps
-        return plus_scaled(now.params, -now.lr, now.grad / scale), {"squares": squares}
+        return plus_ratio(now.params, -now.lr, now.grad, scale), {"squares": squares}
 
     def gather(self, squares: Tensor, square: Tensor) -> Tensor:
         return squares + square

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from metaopt.arguments import Decay, NonNegative
 from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.arithmetic import ema, filled, plus_scaled, root, zeros
+from metaopt.optimizers.arithmetic import ema, ema_of_square, filled, plus_ratio, root_plus, zeros
 from metaopt.optimizers.base import Memory, Now, Rule, rule
 
 
@@ -19,7 +19,8 @@ class Moments(Rule):
         return zeros(params, "m", "v")
 
     def moments(self, grad: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
-        return ema(memory["m"], grad, self.beta1), ema(memory["v"], grad * grad, self.beta2)
+        m = ema(memory["m"], grad, self.beta1, self.in_place)
+        return m, ema_of_square(memory["v"], grad, self.beta2, self.in_place)
 
 
 @rule("adam")
@@ -40,10 +41,10 @@ class Adam(Moments):
         m, v = self.moments(now.grad, memory)
         lr, eps = now.lr, self.eps
         if self.bias_correction:  # Correcting η and ε instead of m and v saves two passes over the weights.
-            t = now.t
-            correction = filled(self.beta2, t).sqrt()
+            t = now.plain_t
+            correction = filled(self.beta2, t) ** 0.5
             lr, eps = correction * lr / filled(self.beta1, t), correction * eps
-        return plus_scaled(now.params, -lr, m / (root(v) + eps)), {"m": m, "v": v}
+        return plus_ratio(now.params, -lr, m, root_plus(v, eps), self.in_place), {"m": m, "v": v}
 
 
 @rule("adamw")

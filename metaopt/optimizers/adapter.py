@@ -1,42 +1,57 @@
 """Any rule as a `torch.optim.Optimizer`."""
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import pydantic
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.utils._pytree import tree_map_only
 
 from metaopt.errors import UserError
-from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.base import Rule, State
+from metaopt.optimizers.base import Rule
+from metaopt.optimizers.bundle import Bundle, bundles, kind_of
 
-SLICE = 2**17  # Weights per call of a coordinatewise rule on a CPU, so that its temporaries stay in the cache.
+BETAS = ("beta1", "beta2")
 
 
 class TorchOptimizer(torch.optim.Optimizer):
-    """`TorchOptimizer(model.parameters(), rule)`, used like any optimizer of torch's.
+    """`TorchOptimizer(model.parameters(), rule)`, used like any optimizer of torch's. It steps a copy of the rule.
 
-    A parameter group may set any of the rule's hyperparameters, and schedulers work through its `lr`. Pass
-    `model.named_parameters()` to rules that go by names (Muon, Grouped), and `horizon` to those with a `decay`.
-    Half-precision weights get a float32 state.
+    A parameter group may set any of the rule's hyperparameters. Schedulers work through its `lr`, its `momentum` and
+    its `betas`, the pair (beta1, beta2). Pass `model.named_parameters()` to rules that go by names (Muon, Grouped), and
+    `horizon` to those with a `decay`. Half-precision weights get a float32 state.
+
+    A rule sees one group at a time, so `clip_norm` and SWATS's switch are each group's own.
     """
 
     def __init__(self, params: ParamsT, rule: Rule, horizon: int | None = None) -> None:
-        self.rule, self.horizon = rule, horizon
-        self._bundles: list[list[_Bundle]] = []
-        now = rule.current()
-        plain = {name: value for name, value in rule.arguments().items() if isinstance(value, float | int | str | None)}
-        super().__init__(params, plain | {name: getattr(now, name).item() for name in rule.learn})
+        values = {name: x.item() if isinstance(x, Tensor) else x for name, x in rule.current().arguments().items()}
+        plain: dict[str, Any] = {name: x for name, x in values.items() if isinstance(x, float | int | str | None)}
+        self.rule, self.horizon = rule.replace(**plain), horizon
+        self._bundles: list[list[Bundle]] = []
+        self._copies: dict[tuple[torch.device, torch.dtype], Rule] = {}
+        if all(name in plain for name in BETAS):
+            plain["betas"] = tuple(plain.pop(name) for name in BETAS)
+        super().__init__(params, plain | {"rule": type(rule).__name__})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if "betas" in param_group:
-            raise UserError("metaopt's rules have no 'betas'. Set 'beta1' and 'beta2' in the parameter group.")
         super().add_param_group(param_group)
-        group = self.param_groups[-1]
-        names = group.get("param_names") or map(str, range(len(group["params"])))
-        self._bundles.append(list(_bundle(dict(zip(names, group["params"], strict=True)), self._rule_of(group).scope)))
+        group = self.param_groups.pop()  # A refused group must not stay.
+        if "betas" in self.defaults:
+            if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
+                raise UserError(f"A parameter group has betas={group['betas']!r}. Give the pair (beta1, beta2).")
+            group["betas"] = tuple(group.pop(name, beta) for name, beta in zip(BETAS, group["betas"], strict=True))
+        elif "betas" in group:
+            raise UserError(f"{self.rule!r} has no 'betas'. Remove them from the parameter group.")
+        named = _named_weights(group)
+        rule = _checked(self.rule, self._hyperparameters(group))
+        rule.check_schedule(self.horizon)
+        self.param_groups.append(group)
+        self._bundles.append(list(bundles(named, rule.scope)))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -50,8 +65,7 @@ class TorchOptimizer(torch.optim.Optimizer):
     def eval(self) -> None:
         """Puts the rule's solution into the model, for scoring or saving. Only Schedule-Free's is not there already."""
         for rule, bundle in self._work():
-            if type(rule).solution is not Rule.solution:
-                bundle.show_solution(rule, self.state)
+            bundle.show_solution(rule, self.state)
 
     @torch.no_grad()
     def train(self) -> None:
@@ -60,118 +74,58 @@ class TorchOptimizer(torch.optim.Optimizer):
             bundle.hide_solution(self.state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if any(group.get("rule") != self.defaults["rule"] for group in state_dict["param_groups"]):
+            raise UserError(
+                f"This state was not saved by a TorchOptimizer with {self.defaults['rule']}. "
+                "Load it into the optimizer that saved it, or start without it."
+            )
         super().load_state_dict(state_dict | {"state": {}})  # torch would cast the state to the weights' type.
         weights = [weight for group in self.param_groups for weight in group["params"]]
         for index, saved in state_dict["state"].items():
-            weight = weights[index]
-            self.state[weight] = tree_map_only(Tensor, lambda x, to=weight.device: x.to(to, copy=True), saved)
+            self.state[weights[index]] = tree_map_only(Tensor, partial(_copy_to, *kind_of(weights[index])), saved)
+        self._bundles = [  # The saved groups may have another scope, through `clip_norm`.
+            list(bundles(_named_weights(group), self.rule.replace(**self._hyperparameters(group)).scope))
+            for group in self.param_groups
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"rule": self.rule, "horizon": self.horizon, "_bundles": self._bundles}
+        own = "rule", "horizon", "_bundles", "_copies"
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
 
-    def _rule_of(self, group: dict[str, Any]) -> Rule:
-        return self.rule.replace(**{name: group[name] for name in self.defaults if name in group})
+    def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
+        values = dict(zip(BETAS, group.get("betas", ()), strict=False)) | group
+        return {name: values[name] for name in self.rule.arguments() if name in values}
 
-    def _work(self) -> Iterator[tuple[Rule, "_Bundle"]]:
-        for group, bundles in zip(self.param_groups, self._bundles, strict=True):
-            rule = self._rule_of(group)
-            for bundle in bundles:
-                yield rule, bundle
-
-
-def _bundle(named: dict[str, Tensor], scope: str) -> Iterator["_Bundle"]:
-    """Small tensors share one call of a coordinatewise rule. Others stand alone, unless the rule needs them all."""
-    waiting: dict[str, Tensor] = {}
-    for name, weight in named.items():
-        alike = all((weight.dtype, weight.device) == (other.dtype, other.device) for other in waiting.values())
-        fits = scope == "coordinate" and alike and weight.numel() + sum(map(Tensor.numel, waiting.values())) <= SLICE
-        if waiting and scope != "model" and not fits:
-            yield _Bundle(waiting, scope)
-            waiting = {}
-        waiting[name] = weight
-    if waiting:
-        yield _Bundle(waiting, scope)
+    def _work(self) -> Iterator[tuple[Rule, Bundle]]:
+        for group, own in zip(self.param_groups, self._bundles, strict=True):
+            values = self._hyperparameters(group)
+            for bundle in own:
+                kind = kind_of(bundle.weights[0])
+                if kind not in self._copies:
+                    self._copies[kind] = copy.deepcopy(self.rule).to(*kind)
+                yield self._copies[kind].replace(**values), bundle
 
 
-class _Bundle:
-    """Tensors that the rule sees as one row. Their state is filed under the first, one entry a slice."""
-
-    def __init__(self, named: dict[str, Tensor], scope: str) -> None:
-        self.weights, self.scope = list(named.values()), scope
-        self.layout = Layout({name: tuple(weight.shape) for name, weight in named.items()})
-        self.dtype = torch.promote_types(self.weights[0].dtype, torch.float32)
-
-    def step(self, rule: Rule, filed: dict[Tensor, Any], loss: Any, horizon: int | None) -> None:
-        grads = [weight.grad for weight in self.weights]
-        present = [grad is not None for grad in grads]
-        if not any(present):
-            return
-        self.hide_solution(filed)
-        dense = [torch.zeros_like(w) if g is None else g.to_dense() for w, g in zip(self.weights, grads, strict=True)]
-        params, grad = self._flatten(self.weights), self._flatten(dense)
-        entry = filed[self.weights[0]]
-        if "slices" not in entry:
-            rule.to(params.device, self.dtype)
-            entry["slices"] = [_stored(rule.init(part, self.layout, horizon)) for part in self._slices(params)]
-        loss = None if loss is None else torch.as_tensor(loss).to(params).reshape(1)
-        hessian = (lambda: self._hessian(dense)) if any(g.requires_grad for g in dense) else None
-        for index, (part, part_grad) in enumerate(zip(self._slices(params), self._slices(grad), strict=True)):
-            old = self._state(part, entry["slices"][index], horizon)
-            new = rule.forward(old, part_grad, loss, hessian)
-            if not all(present) and self.scope == "coordinate":
-                new = self._keep_absent(old, new, present)
-            part.copy_(new.params)
-            entry["slices"][index] = _stored(new)
-        self._write(params, present)
-
-    def show_solution(self, rule: Rule, filed: dict[Tensor, Any]) -> None:
-        entry = filed.get(self.weights[0], {})
-        if "slices" in entry and "training_weights" not in entry:
-            params = entry["training_weights"] = self._flatten(self.weights).clone()
-            slices = zip(self._slices(params), entry["slices"], strict=True)
-            self._write(torch.cat([rule.solution(self._state(part, stored, None)) for part, stored in slices], 1))
-
-    def hide_solution(self, filed: dict[Tensor, Any]) -> None:
-        if "training_weights" in filed.get(self.weights[0], {}):
-            self._write(filed[self.weights[0]].pop("training_weights"))
-
-    def _state(self, params: Tensor, stored: dict[str, Any], horizon: int | None) -> State:
-        step = stored["step"]
-        return State(params, stored["memory"], step, torch.full_like(step, horizon) if horizon else step, self.layout)
-
-    def _flatten(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One row; a view of a lone contiguous tensor."""
-        flat = tensors[0].reshape(1, -1) if len(tensors) == 1 else torch.cat([x.reshape(1, -1) for x in tensors], 1)
-        return flat.to(self.dtype)
-
-    def _slices(self, flat: Tensor) -> tuple[Tensor, ...]:
-        return flat.split(SLICE, 1) if self.scope == "coordinate" and flat.shape[1] > SLICE and flat.is_cpu else (flat,)
-
-    def _write(self, params: Tensor, wanted: list[bool] | None = None) -> None:
-        if params.data_ptr() != self.weights[0].data_ptr():
-            parts = params.view(-1).split_with_sizes(self.layout.sizes)
-            for index, (weight, part) in enumerate(zip(self.weights, parts, strict=True)):
-                if wanted is None or wanted[index]:
-                    weight.copy_(part.view_as(weight))
-
-    def _keep_absent(self, old: State, new: State, present: list[bool]) -> State:
-        """As in torch, a tensor without a gradient keeps its memory and its count of steps."""
-        mask = torch.tensor(present).repeat_interleave(torch.tensor(self.layout.sizes)).to(old.params.device)
-
-        def merge(after: Tensor, before: Tensor) -> Tensor:
-            return after.where(mask.view(1, -1, *[1] * (after.ndim - 2)), before)
-
-        memory = {name: merge(value, old.memory[name]) for name, value in new.memory.items()}
-        return new._replace(memory=memory, step=merge(new.step, old.step))
-
-    def _hessian(self, grads: list[Tensor]) -> Tensor:
-        with torch.enable_grad():
-            lines = [
-                self._flatten(torch.autograd.grad(entry, self.weights, retain_graph=True, materialize_grads=True))
-                for entry in self._flatten(grads)[0]
-            ]
-        return torch.stack(lines, 1)
+def _copy_to(device: torch.device, dtype: torch.dtype, saved: Tensor) -> Tensor:
+    return saved.to(device, dtype if saved.is_floating_point() else saved.dtype, copy=True)
 
 
-def _stored(state: State) -> dict[str, Any]:
-    return {"step": state.step, "memory": state.memory}
+def _named_weights(group: dict[str, Any]) -> dict[str, Tensor]:
+    names = group.get("param_names") or map(str, range(len(group["params"])))
+    named = dict(zip(names, group["params"], strict=True))
+    if len(named) < len(group["params"]):
+        raise UserError("Two parameters of a group have the same name. Use named_parameters(prefix=...).")
+    if any(weight.is_complex() for weight in named.values()):
+        raise UserError("Rules take real weights alone. Keep complex ones as real pairs, and use view_as_complex.")
+    return named
+
+
+def _checked(rule: Rule, values: dict[str, Any]) -> Rule:
+    """The rule with a group's values, which must pass the checks that its constructor makes."""
+    for name, value in values.items():
+        if value is not getattr(rule, name):
+            try:
+                pydantic.TypeAdapter(rule.__dataclass_fields__[name].type).validate_python(value)
+            except pydantic.ValidationError as error:
+                raise UserError(f"A parameter group has {name}={value!r}. {error.errors()[0]['msg']}.") from None
+    return rule.replace(**values)

@@ -22,9 +22,23 @@ def plus_scaled(x: Tensor, factor: Value, y: Tensor) -> Tensor:
     return torch.addcmul(x, factor, y) if isinstance(factor, Tensor) else x.add(y, alpha=factor)
 
 
-def ema(average: Tensor, x: Tensor, beta: Value) -> Tensor:
+def plus_ratio(x: Tensor, factor: Value, y: Tensor, z: Tensor, in_place: bool = False) -> Tensor:
+    """x + factor·y/z, in one pass if the factor is a float."""
+    if isinstance(factor, Tensor):
+        return plus_scaled(x, factor, y / z)
+    return torch.addcdiv(x, y, z, value=factor, out=x if in_place else None)
+
+
+def ema(average: Tensor, x: Tensor, beta: Value, in_place: bool = False) -> Tensor:
     """β·average + (1 − β)·x."""
-    return average.lerp(x, 1 - beta)
+    return torch.lerp(average, x, 1 - beta, out=average if in_place else None)
+
+
+def ema_of_square(average: Tensor, x: Tensor, beta: Value, in_place: bool = False) -> Tensor:
+    """β·average + (1 − β)·x², with no temporary if β is a float."""
+    if isinstance(beta, Tensor):
+        return ema(average, x * x, beta)
+    return torch.mul(average, beta, out=average if in_place else None).addcmul_(x, x, value=1 - beta)
 
 
 def root(x: Tensor) -> Tensor:
@@ -32,7 +46,13 @@ def root(x: Tensor) -> Tensor:
     return (x + torch.finfo(x.dtype).tiny if x.requires_grad else x).sqrt()
 
 
-def filled(beta: Value, t: Tensor) -> Tensor:
+def root_plus(x: Tensor, eps: Value) -> Tensor:
+    """√x + ε, with one new tensor if no derivative needs the root."""
+    return root(x) + eps if x.requires_grad or isinstance(eps, Tensor) else x.sqrt().add_(eps)
+
+
+def filled(beta: Value, t: Value) -> Value:
     """1 − β^t: the weight that an average from 0 has gathered in t steps. `expm1` keeps float32 accurate."""
     log = beta.log() if isinstance(beta, Tensor) else math.log(beta) if beta else -math.inf
-    return -torch.expm1(t * log)
+    exponent = t * log
+    return -(exponent.expm1() if isinstance(exponent, Tensor) else math.expm1(exponent))

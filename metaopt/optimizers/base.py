@@ -51,14 +51,20 @@ class Now(NamedTuple):
         """The number of this step, from 1, as [rows, 1]."""
         return (self.before.step + 1).to(self.params.dtype)
 
+    @property
+    def plain_t(self) -> Value:
+        """`t`, as a plain number if there is one row on a CPU. Arithmetic on that is far cheaper."""
+        step = self.before.step
+        return step.item() + 1 if step.numel() == 1 and step.is_cpu else self.t
+
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
 def rule(name: str) -> Callable[[R], R]:
     """Makes a class's annotated fields its checked arguments, and registers it for configs and checkpoints."""
 
     def register(cls: R) -> R:
-        cls.name = name
-        RULES[name] = pydantic.dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True, config=STRICT)
+        cls.name, RULES[name] = name, cls
+        pydantic.dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True, config=STRICT)
         return cls
 
     return register
@@ -91,12 +97,13 @@ class Rule(nn.Module):
     couples: ClassVar[Scope] = "coordinate"  # The widest set of weights that one update mixes.
     tunable = True  # Whether comparisons tune its rate; a learned rule has set its own.
     no_derivative = ""  # Why second derivatives through it are of no use, if so.
+    in_place = False  # Set by a caller that needs neither the old state nor a derivative: `update` may overwrite it.
     averages: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "momentum", "rho")  # These lie in (0, 1).
+    thresholds: ClassVar[tuple[str, ...]] = ()  # Hyperparameters that only pick a branch, and so have no derivative.
 
     def __post_init__(self) -> None:
         super().__init__()
-        if isinstance(self.warmup, str) and not hasattr(self, "beta2"):
-            raise UserError(f"warmup={self.warmup} needs a beta2, which {self.name} lacks. Give a number of steps.")
+        self._check_warmup()
         self.learned = nn.ParameterDict({name: self._unconstrained(name) for name in self.learn})
 
     def remember(self, params: Tensor, layout: Layout) -> Memory:
@@ -122,9 +129,13 @@ class Rule(nn.Module):
     def bind(self, layout: Layout) -> None:
         """Creates the meta-parameters whose shapes depend on the optimizee. A second call changes nothing."""
 
-    def init(self, params: Tensor, layout: Layout | None = None, horizon: int | None = None) -> State:
+    def check_schedule(self, horizon: int | None) -> None:
+        self._check_warmup()
         if horizon is None and self.decay != "none":
             raise UserError(f"decay={self.decay} needs the number of steps. Pass `horizon`.")
+
+    def init(self, params: Tensor, layout: Layout | None = None, horizon: int | None = None) -> State:
+        self.check_schedule(horizon)
         layout = layout or Layout({"params": (params.shape[1],)})
         step = torch.zeros(len(params), 1, dtype=torch.int64, device=params.device)
         return State(params, self.remember(params, layout), step, step + (horizon or 0), layout)
@@ -163,8 +174,8 @@ class Rule(nn.Module):
     def replace(self, **values: Any) -> Self:
         """A view with other hyperparameters, which may be tensors [rows, 1]. Meta-parameters stay shared."""
         view = object.__new__(type(self))
-        view.__dict__.update(self.__dict__, **values)
-        view.learn = tuple(name for name in view.learn if name not in values)
+        view.__dict__.update(self.__dict__, learn=tuple(name for name in self.learn if name not in values))
+        view.__dict__.update(values)
         return view
 
     def current(self) -> Self:
@@ -183,13 +194,21 @@ class Rule(nn.Module):
             )
         return numbers[name]
 
+    def _check_warmup(self) -> None:
+        if isinstance(self.warmup, str) and not hasattr(self, "beta2"):
+            raise UserError(f"warmup={self.warmup} needs a beta2, which {self.name} lacks. Give a number of steps.")
+
     def _unconstrained(self, name: str) -> nn.Parameter:
         """Learning the logarithm, or the logit, keeps a hyperparameter in its range."""
         value = torch.tensor(self.hyperparameter(name))
+        if name in self.thresholds:
+            raise UserError(f"{self.name} cannot learn {name}: it only picks a branch, so has no derivative. Tune it.")
         if value == 0:
             raise UserError(f"{self.name} cannot learn {name} from 0. Give it a positive starting value.")
         return nn.Parameter(value.logit() if name in self.averages else value.log())
 
-    def extra_repr(self) -> str:
-        changed = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+    def __repr__(self) -> str:
+        """The call that builds the rule, without the arguments that have their defaults."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        changed = {name: x for name, x in self.arguments().items() if isinstance(x, Tensor) or x != defaults[name]}
+        return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in changed.items())})"

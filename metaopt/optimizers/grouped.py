@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from metaopt.arguments import NonNegative
 from metaopt.errors import UserError
 from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.base import Memory, Now, Rule, Scope, State, rule
+from metaopt.optimizers.base import Hessian, Memory, Now, Rule, Scope, State, rule
 
 
 class Partitioned(Rule):
@@ -35,10 +36,12 @@ class Partitioned(Rule):
         }
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
-        layout, new = now.before.layout, {}
+        layout = now.before.layout
+        new: Memory = {}
         named, grads = layout.unflatten(now.before.params), layout.unflatten(now.grad)
         for label, part, state in self._states(now.before._replace(params=now.params)):
-            state = part(state, state.layout.flatten(grads), now.loss, rate=now.lr)
+            hessian = partial(_block, now.hessian, layout, state.layout) if now.hessian else None
+            state = part(state, state.layout.flatten(grads), now.loss, hessian, now.lr)
             named |= state.layout.unflatten(state.params)
             new |= {f"{label}/{key}": value for key, value in state.memory.items()}
         return layout.flatten(named), new
@@ -50,6 +53,9 @@ class Partitioned(Rule):
         for _, part, own in self._states(state):
             named |= own.layout.unflatten(part.solution(own))
         return state.layout.flatten(named)
+
+    def observe(self, state: State) -> dict[str, Tensor]:
+        return {key: value for _, part, own in self._states(state) for key, value in part.observe(own).items()}
 
     def trace(self, state: State) -> dict[str, Tensor]:
         return {key: value for _, part, own in self._states(state) for key, value in part.trace(own).items()}
@@ -63,6 +69,13 @@ class Partitioned(Rule):
             prefix = f"{label}/"
             memory = {key.removeprefix(prefix): x for key, x in state.memory.items() if key.startswith(prefix)}
             yield label, part, state._replace(params=own.flatten(named), memory=memory, layout=own)
+
+
+def _block(hessian: Hessian, whole: Layout, own: Layout) -> Tensor:
+    """The second derivatives among one part's weights."""
+    matrix = hessian()
+    index = own.flatten(whole.unflatten(torch.arange(whole.size, device=matrix.device)[None]))[0]
+    return matrix[:, index][:, :, index]
 
 
 @rule("grouped")
@@ -80,6 +93,11 @@ class Grouped(Partitioned):
         self.members = torch.nn.ModuleList(self.rules.values())
         self.tunable = all(part.tunable for part in self.rules.values())
         self.no_derivative = next((part.no_derivative for part in self.rules.values() if part.no_derivative), "")
+
+    def check_schedule(self, horizon: int | None) -> None:
+        super().check_schedule(horizon)
+        for part in self.rules.values():
+            part.check_schedule(horizon)
 
     def parts(self, layout: Layout) -> dict[str, tuple[Rule, list[str]]]:
         parts, free = {}, list(layout.shapes)

@@ -23,6 +23,8 @@ class MetaSGD(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if "initial_rate" in self.learn:
+            raise UserError("meta_sgd always learns its rates. Remove initial_rate from `learn`.")
         self.tunable = False
         self.rates = torch.nn.Parameter(torch.empty(0))
 

@@ -26,14 +26,16 @@ class RAdam(Moments):
     eps: NonNegative = 1e-8
     threshold: Annotated[float, Field(ge=4)] = 5.0
 
+    thresholds = ("threshold",)
+
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
         m, v = self.moments(now.grad, memory)
         t = now.t
-        gathered, limit = filled(self.beta2, t), 2 / (1 - self.beta2) - 1
+        gathered, limit = filled(self.beta2, t), 2 / (1 - self.beta2) - 1 + torch.zeros_like(t)
         seen = limit - 2 * t * (1 - gathered) / gathered
         adaptive = seen > self.threshold
         # Where the other branch is taken, harmless values keep NaN out of the derivative.
-        seen, limit = seen.where(adaptive, 5), torch.where(adaptive, limit + torch.zeros_like(seen), 5)
+        seen, limit = seen.where(adaptive, 5), limit.where(adaptive, 5)
         rectifier = ((seen - 4) * (seen - 2) * limit / ((limit - 4) * (limit - 2) * seen) * gathered).sqrt()
         direction = torch.where(adaptive, rectifier * m / (root(v) + self.eps), m)
         return plus_scaled(now.params, -now.lr / filled(self.beta1, t), direction), {"m": m, "v": v}

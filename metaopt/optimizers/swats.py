@@ -19,6 +19,8 @@ class Switching(Moments):
     The switch follows the schedule of η: Λ is kept as a multiple of η.
     """
 
+    thresholds = ("tolerance", "cap")
+
     def remember(self, params: Tensor, layout: Layout) -> Memory:
         return zeros(params, "m", "v", "velocity")
 
@@ -60,9 +62,8 @@ class SWATS(Switching):
         gamma = (adam * adam).sum(1, keepdim=True) / descent.where(watching, 1)
         average = torch.where(watching, ema(memory["average"], gamma, self.beta2), memory["average"])
         estimate = average / filled(self.beta2, now.t)
-        close = (estimate - gamma).abs() * (1 if self.relative else now.lr) < self.tolerance * (
-            estimate if self.relative else 1
-        )
+        gap = (estimate - gamma).abs()
+        close = gap < self.tolerance * estimate if self.relative else gap * now.lr < self.tolerance
         switch = watching & close & (estimate > 0) & (now.t > 1)
         found = {"rate": estimate, "switch_step": now.t, "switch_rate": estimate * now.lr}
         return params, new | {"average": average} | {key: x.where(switch, memory[key]) for key, x in found.items()}

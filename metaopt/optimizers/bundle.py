@@ -1,0 +1,134 @@
+"""A model's tensors as the rows that a rule steps."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metaopt.optimizees.layout import Layout
+from metaopt.optimizers.base import Rule, State
+
+SLICE = 2**19  # About the weights per call of a coordinatewise rule on a CPU, so that temporaries stay in the cache.
+SMALL = 2**15  # Up to this size, copying a tensor into a shared row costs less than a call of its own.
+
+Filed = dict[Tensor, Any]  # A torch optimizer's `state`.
+
+
+def kind_of(weight: Tensor) -> tuple[torch.device, torch.dtype]:
+    """Where and in what precision a rule computes. A model may be moved after its optimizer is made."""
+    return weight.device, torch.float64 if weight.dtype == torch.float64 else torch.float32
+
+
+def bundles(named: dict[str, Tensor], scope: str) -> Iterator["Bundle"]:
+    """Small tensors share one call of a coordinatewise rule. Others stand alone, unless the rule needs them all."""
+    waiting: dict[str, Tensor] = {}
+    for name, weight in named.items():
+        if scope == "tensor" or (scope == "coordinate" and weight.numel() > SMALL):
+            yield Bundle({name: weight}, scope)
+            continue
+        alike = all((weight.dtype, weight.device) == (other.dtype, other.device) for other in waiting.values())
+        fits = alike and weight.numel() + sum(map(Tensor.numel, waiting.values())) <= SLICE
+        if waiting and scope == "coordinate" and not fits:
+            yield Bundle(waiting, scope)
+            waiting = {}
+        waiting[name] = weight
+    if waiting:
+        yield Bundle(waiting, scope)
+
+
+class Bundle:
+    """Tensors that the rule sees as one row. Their state is filed under the first, one entry a slice."""
+
+    def __init__(self, named: dict[str, Tensor], scope: str) -> None:
+        self.weights, self.scope = list(named.values()), scope
+        self.layout = Layout({name: tuple(weight.shape) for name, weight in named.items()})
+
+    def step(self, rule: Rule, filed: Filed, loss: Any, horizon: int | None) -> None:
+        grads = [weight.grad for weight in self.weights]
+        present = [grad is not None for grad in grads]
+        if not any(present):
+            return
+        self.hide_solution(filed)
+        dense = [torch.zeros_like(w) if g is None else g.to_dense() for w, g in zip(self.weights, grads, strict=True)]
+        params, grad = self._flatten(self.weights), self._flatten(dense)
+        entry = filed[self.weights[0]]
+        if not entry:
+            size = self.layout.size
+            count = round(size / SLICE) if self.scope == "coordinate" and params.is_cpu else 1
+            width = math.ceil(size / max(count, 1))
+            slices = [_stored(rule.init(part.clone(), self.layout, horizon)) for part in _split(params, width)]
+            entry.update(width=width, slices=slices)
+        loss = None if loss is None else torch.as_tensor(loss).to(params).reshape(1)
+        hessian = (lambda: self._hessian(dense)) if any(g.requires_grad for g in dense) else None
+        rule = rule.replace(in_place=all(present))
+        parts = zip(_split(params, entry["width"]), _split(grad, entry["width"]), strict=True)
+        for index, (part, part_grad) in enumerate(parts):
+            old = self._state(part, entry["slices"][index], horizon)
+            new = rule.forward(old, part_grad, loss, hessian)
+            if not all(present) and rule.couples == "coordinate":
+                new = self._keep_absent(old, new, present)
+            entry["slices"][index] = _stored(new, part, part_grad)
+            part.copy_(new.params)
+        self._write(params, present)
+
+    def show_solution(self, rule: Rule, filed: Filed) -> None:
+        entry = filed.get(self.weights[0])
+        if entry and "training_weights" not in entry:
+            params = self._flatten(self.weights)
+            parts = _split(params, entry["width"])
+            solved = [rule.solution(self._state(*pair, None)) for pair in zip(parts, entry["slices"], strict=True)]
+            if solved[0] is not parts[0]:
+                entry["training_weights"] = params.detach().clone()
+                self._write(torch.cat(solved, 1))
+
+    def hide_solution(self, filed: Filed) -> None:
+        if "training_weights" in filed.get(self.weights[0], {}):
+            self._write(filed[self.weights[0]].pop("training_weights"))
+
+    def _state(self, params: Tensor, stored: dict[str, Any], horizon: int | None) -> State:
+        step = stored["step"]
+        return State(params, stored["memory"], step, torch.full_like(step, horizon) if horizon else step, self.layout)
+
+    def _flatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One row; a view of a lone contiguous tensor."""
+        flat = tensors[0] if len(tensors) == 1 else torch.cat([x.flatten() for x in tensors])
+        return flat.reshape(1, -1).to(kind_of(self.weights[0])[1])
+
+    def _write(self, params: Tensor, wanted: list[bool] | None = None) -> None:
+        if params.data_ptr() != self.weights[0].data_ptr():
+            parts = params.view(-1).split_with_sizes(self.layout.sizes)
+            for index, (weight, part) in enumerate(zip(self.weights, parts, strict=True)):
+                if wanted is None or wanted[index]:
+                    weight.copy_(part.view_as(weight))
+
+    def _keep_absent(self, old: State, new: State, present: list[bool]) -> State:
+        """As in torch, a tensor without a gradient keeps its memory and its count of steps."""
+        mask = torch.tensor(present).repeat_interleave(torch.tensor(self.layout.sizes)).to(old.params.device)
+
+        def merge(after: Tensor, before: Tensor) -> Tensor:
+            return after.where(mask.view(1, -1, *[1] * (after.ndim - 2)), before)
+
+        memory = {name: merge(value, old.memory[name]) for name, value in new.memory.items()}
+        return new._replace(memory=memory, step=merge(new.step, old.step))
+
+    def _hessian(self, grads: list[Tensor]) -> Tensor:
+        weights = [w if w.requires_grad else w.detach().requires_grad_() for w in self.weights]
+        with torch.enable_grad():
+            lines = [
+                self._flatten(torch.autograd.grad(entry, weights, retain_graph=True, materialize_grads=True))
+                for entry in self._flatten(grads)[0]
+            ]
+        return torch.stack(lines, 1)
+
+
+def _split(flat: Tensor, width: int) -> Sequence[Tensor]:
+    return flat.split(width, 1) if flat.shape[1] > width else (flat,)
+
+
+def _stored(state: State, *borrowed: Tensor) -> dict[str, Any]:
+    """Copies what the rule kept of the model's own weights and gradients, which change in place."""
+    places = [x.data_ptr() for x in borrowed]
+    memory = {name: x.clone() if x.data_ptr() in places else x for name, x in state.memory.items()}
+    return {"step": state.step, "memory": memory}
