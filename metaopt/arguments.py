@@ -1,8 +1,8 @@
 """Types that check the arguments of public classes, for Python callers and configs alike."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, validate_call
+from pydantic import ConfigDict, Field, dataclasses, validate_call
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -14,3 +14,10 @@ Split = Literal["train", "validation", "test"]
 
 STRICT = ConfigDict(arbitrary_types_allowed=True, extra="forbid")
 checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def register(registry: dict[str, Any], name: str, cls: Any) -> Any:
+    """Makes a class's annotated fields its checked arguments, and files it under its name."""
+    cls.name = name
+    registry[name] = dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True, config=STRICT)
+    return cls

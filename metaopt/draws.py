@@ -50,6 +50,10 @@ class Draws:
     def integers(self, high: int | Tensor, *shape: int) -> Tensor:
         return self._bits(shape) % high
 
+    def distinct(self, high: int, count: int) -> Tensor:
+        """`count` different integers below `high`, in random order."""
+        return self._bits((high,)).topk(count).indices
+
     def uniform(self, *shape: int) -> Tensor:
         """In (0, 1), ends excluded."""
         return ((self._bits(shape) & (2**23 - 1)).float() + 0.5) * 2**-23

@@ -22,15 +22,37 @@ def data_dir(chosen: str | Path | None = None) -> Path:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another folder."
+        ) from error
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a scratch file that replaces `path` once it is whole, so a crash or a full disk damages nothing."""
     scratch = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
-    try:
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror or error}. Free some space or choose another folder.") from error
-    finally:
-        scratch.unlink(missing_ok=True)
+    with writing(path):
+        try:
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def append(path: Path, text: str, at: int) -> int:
+    """Writes after the first `at` bytes, dropping what a killed run left there, and returns the new length."""
+    with writing(path), path.open("ab") as file:
+        file.truncate(min(at, file.tell()))
+        file.write(text.encode())
+    return path.stat().st_size

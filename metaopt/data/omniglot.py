@@ -2,14 +2,12 @@
 
 from collections.abc import Collection, Iterable
 from functools import lru_cache, partial
-from http.client import HTTPException
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
-from filelock import FileLock
 
 from metaopt.data.cache import Classes, ClassImages, cached, warn_if_unusual
+from metaopt.data.download import download
 from metaopt.data.images import ImageFormat
 from metaopt.data.sources import Folder, Source, find_folder
 from metaopt.data.splits import SPLITS, missing_splits, split_files
@@ -39,22 +37,9 @@ def load_omniglot(data_dir: Path, size: int) -> dict[str, ClassImages]:
 
 
 def _download(root: Path, half: str) -> None:
-    # Importing torchvision takes longer than loading the cache.
-    from torchvision.datasets import Omniglot, utils
+    from torchvision.datasets import Omniglot
 
-    target = root / f"{half}.zip"
-    url = f"{Omniglot.download_url_prefix}/{target.name}"
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / ".download.lock"), TemporaryDirectory(prefix=".", dir=root) as scratch:
-            if not target.exists():
-                utils.download_url(url, scratch, target.name, Omniglot.zips_md5[half])
-                Path(scratch, target.name).replace(target)
-    except (OSError, HTTPException, RuntimeError) as error:
-        raise UserError(
-            f"Cannot download {url} ({error}). Save it as {target}, "
-            "or set data_dir or METAOPT_DATA to a folder that holds omniglot-py."
-        ) from error
+    download([f"{Omniglot.download_url_prefix}/{half}.zip"], root / f"{half}.zip", Omniglot.zips_md5[half])
 
 
 def _plan(root: Path, image_format: ImageFormat, files: list[Source]) -> dict[str, Classes]:

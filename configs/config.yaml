@@ -1,0 +1,78 @@
+# Later entries win over earlier ones, and the command line wins over all.
+defaults:
+  - _self_
+  - meta_optimizer: adam
+  - logger: wandb
+  - task: quadratics  # Brings its own optimizee and optimizer.
+  - learner: null
+  - optional recipe/network: ${task}_${optimizee}
+  - optional recipe/method: ${task}_${optimizer}
+  - start: null
+  - estimator: null
+  - experiment: null
+  - stored: null  # Filled in from a checkpoint, or from the run that is resumed.
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+seed: 0
+device: auto
+threads: null
+backend: auto
+data_dir: null
+run_dir: null
+resume: null
+init_from: null
+checkpoint: null
+
+learner: null
+objective: train
+start:
+  learned: false
+  pretrained: false
+  head: network
+estimator:
+  name: truncated
+  weights: uniform
+  second_order: false
+  normalize: true
+
+trainer:
+  minutes: null
+  updates: ${unless:${.minutes},6000}
+  horizon: 100
+  unroll: 20
+  meta_batch: 1
+  start_rate: 1.0
+  validate_every: 500
+  validation_tasks: 8
+  validation_steps: ${evaluation.steps}
+  log_every: 50
+  save_seconds: 30.0
+
+# For start=pretrained.
+pretraining:
+  checkpoint: null  # A trained learner to take instead.
+  share: 0.7  # Of trainer.minutes.
+  updates_each: 10  # For each of trainer.updates.
+  validate_every: 2000
+  learner: {name: nearest_neighbor, train_ways: 16, train_shots: 4, class_means: true, neighbor_loss: 2.0}
+  optimizer: {name: adamw, lr: 0.003, weight_decay: 0.05, warmup: 100, decay: linear, decay_share: 0.5}
+
+optimizers: ${evaluation.baselines}  # What `compare` compares.
+evaluation:
+  split: test
+  steps: ${trainer.horizon}
+  tasks: 32
+  baselines: [sgd, momentum, nesterov, rmsprop, adam]
+  tuning_tasks: 4
+  rates_per_decade: 2
+  tune: {}  # Values to try beside the rate, such as {momentum: [0.8, 0.9, 0.95]}.
+  published: null
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  job:
+    name: metaopt
+    chdir: false

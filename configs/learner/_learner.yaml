@@ -1,0 +1,7 @@
+# @package _global_
+learner:
+  train_ways: null
+  train_shots: null
+  train_queries: null
+task: {batch_norm: support}
+evaluation: {baselines: []}

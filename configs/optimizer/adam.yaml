@@ -1,0 +1,10 @@
+defaults:
+  - _pieces
+  - _self_
+
+name: adam
+lr: 0.001
+beta1: 0.9
+beta2: 0.999
+eps: 1.0e-08
+bias_correction: true

@@ -1,0 +1,11 @@
+defaults:
+  - _pieces
+  - _self_
+
+name: adamw
+lr: 0.001
+weight_decay: 0.01
+beta1: 0.9
+beta2: 0.999
+eps: 1.0e-08
+bias_correction: true

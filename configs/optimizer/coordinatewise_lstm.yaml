@@ -1,0 +1,11 @@
+defaults:
+  - _pieces
+  - _self_
+
+name: coordinatewise_lstm
+lr: 1.0
+layers: 2
+width: 20
+p: 10.0
+scale: 0.03
+replay_share: 0.1

@@ -1,0 +1,7 @@
+defaults:
+  - _pieces
+  - _self_
+
+name: newton
+lr: 1.0
+damping: 0.0

@@ -1,0 +1,6 @@
+defaults:
+  - _pieces
+  - _self_
+
+name: sgd
+lr: 0.001

@@ -1,0 +1,2 @@
+# @package _global_
+start: {pretrained: true, head: class_means}

@@ -1,0 +1,3 @@
+learned: true
+pretrained: false
+head: network

@@ -1,0 +1,3 @@
+learned: false
+pretrained: false
+head: network

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - _surface
+  - _self_
+
+task:
+  name: beale

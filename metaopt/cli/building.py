@@ -1,0 +1,143 @@
+"""From sections of the config to the library's objects."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import hydra
+import pydantic
+import torch
+
+from metaopt.errors import UserError
+from metaopt.learners import LEARNERS
+from metaopt.optimizees import OPTIMIZEES
+from metaopt.optimizers import RULES, Rule
+from metaopt.tasks import TASKS, Quadratics, Surface, Task
+from metaopt.tasks.solver import Solver
+from metaopt.training import Checkpoint, Estimator, Looped, Method, Start
+from metaopt.training.estimators import ESTIMATORS
+
+Section = dict[str, Any]
+
+
+@contextmanager
+def checking(section: str) -> Iterator[None]:
+    """Turns a failed check of arguments into one sentence about a key."""
+    try:
+        yield
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(filter(None, [section, *map(str, first["loc"][:1])]))
+        if first["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
+            raise UserError(f"There is no key '{key}' for this choice. Remove it.") from error
+        wanted = [x["msg"].removeprefix("Input should be ") for x in error.errors() if x["loc"][:1] == first["loc"][:1]]
+        raise UserError(f"{key}={first['input']} is not valid. It should be {', or '.join(wanted)}.") from error
+
+
+def make(where: str, section: Section, registry: Mapping[str, Callable[..., Any]], *inputs: Any, **more: Any) -> Any:
+    """`_target_` names a class to import; otherwise `kind`, or else `name`, is a registered one."""
+    if not isinstance(section, dict):
+        raise UserError(f"{where} is missing. Choose one: {where}={next(iter(registry))}, for example.")
+    arguments = {key: value for key, value in section.items() if key not in ("name", "kind", "label", "_target_")}
+    name = section.get("kind", section.get("name"))
+    if "_target_" not in section and name not in registry:
+        guess = "".join(f" Did you mean '{x}'?" for x in difflib.get_close_matches(str(name), registry, 1))
+        raise UserError(f"{where} cannot be '{name}'.{guess} Choose from: {', '.join(registry)}.")
+    kind = _imported(section["_target_"]) if "_target_" in section else registry[str(name)]
+    with checking(where):
+        return kind(*inputs, **arguments | more)
+
+
+def _imported(path: str) -> Any:
+    try:
+        return hydra.utils.get_object(path)
+    except (ImportError, ValueError) as error:
+        raise UserError(
+            f"Cannot import {path}. Check its name, and install its package or add it to PYTHONPATH."
+        ) from error
+
+
+def build_device(name: str) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    except RuntimeError as error:
+        raise UserError(f"device={name} is not a device. Use auto, cpu, cuda or cuda:N.") from error
+    if device.type not in ("cpu", "cuda"):
+        raise UserError(f"device={name} is not supported. Use auto, cpu, cuda or cuda:N.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(
+            f"device={name}, but PyTorch finds {torch.cuda.device_count()} CUDA GPUs. "
+            "Use device=cpu, or install a CUDA build of PyTorch and a driver."
+        )
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def build_task(config: Section) -> Task:
+    section, more = config["task"], dict[str, Any]()
+    if config.get("optimizee"):
+        if TASKS.get(section.get("kind", section.get("name"))) in (Quadratics, Surface):
+            raise UserError(f"task={section['name']} optimizes a plain vector, not a network. Leave out `optimizee`.")
+        more["network"] = partial(make, "optimizee", config["optimizee"], OPTIMIZEES)
+    if isinstance(section.get("tasksets"), dict):
+        more["tasksets"] = make("task.tasksets", section["tasksets"], {})
+    return make("task", section, TASKS, **more)
+
+
+def build_rule(where: str, section: Section) -> Rule:
+    parts = section.get("rules") if isinstance(section, dict) else None
+    more = {"rules": {key: build_rule(f"{where}.rules", part) for key, part in parts.items()}} if parts else {}
+    return make(where, section, RULES, **more)
+
+
+def build_start(config: Section) -> Start:
+    with checking("start"):
+        return Start(**config["start"])
+
+
+def build_model(config: Section) -> Solver:
+    if not config["learner"]:
+        return Method(build_rule("optimizer", config["optimizer"]), build_start(config))
+    if config["optimizer"]:
+        raise UserError("A learner adapts no weights, so it takes no optimizer. Leave out one of the two.")
+    return make("learner", config["learner"], LEARNERS)
+
+
+def build_estimator(config: Section) -> Estimator:
+    section = config["estimator"]
+    if section.get("name") == "reptile":  # The truncated estimator's keys are in every config.
+        section = {"name": "reptile"}
+    more = {"objective": config["objective"]} if section.get("name") == "truncated" else {}
+    return make("estimator", section, ESTIMATORS, **more)
+
+
+def build_checkpoint(path: str | Path, task: Task) -> tuple[str, Solver]:
+    """The trained model, under the name of its preset."""
+    checkpoint = Checkpoint.read(path)
+    model = checkpoint.model(task)
+    return str((checkpoint.contents.get("origin") or {}).get("label", model.name)), model
+
+
+def build_contestant(entry: str | Section, task: Task, start: Start) -> tuple[str, Solver, bool]:
+    """An entry of `optimizers`: its label, its solver, and whether to tune it. A given `lr` is kept."""
+    section = entry if isinstance(entry, dict) else {"name": entry}
+    name = str(section.get("name"))
+    arguments = {key: value for key, value in section.items() if key not in ("name", "label")}
+    if name not in RULES and (name.endswith(".safetensors") or "/" in name or Path(name).is_dir()):
+        label, solver = build_checkpoint(name, task)
+        return str(section.get("label", label)), solver, False
+    if "." in name:
+        kind = _imported(name)
+        if not (inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer)):
+            raise UserError(f"{name} is not a torch.optim.Optimizer class. Name one, such as torch.optim.LBFGS.")
+        with checking("optimizers"):
+            solver = Looped(kind, start, **arguments)
+    else:
+        solver = Method(build_rule("optimizers", section), start)
+        if not solver.tunable:
+            raise UserError(f"{name} has to be meta-trained first. List its checkpoint instead.")
+    label = " ".join([solver.name, *(f"{key}={value}" for key, value in arguments.items())])
+    return str(section.get("label", label)), solver, "lr" not in arguments

@@ -1,0 +1,145 @@
+"""Reading a command line with Hydra, and saying plainly what is wrong with it."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from metaopt.cli.usage import GROUPS
+from metaopt.errors import UserError
+
+HAND_DESIGNED = (
+    *("sgd", "momentum", "nesterov", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "radam"),
+    *("swats", "local_swats", "newton", "lion", "muon", "schedule_free"),
+)
+CHOICES = (*GROUPS, "meta_optimizer")
+
+
+def prepare() -> None:
+    """Registers what the shipped configs use."""
+    OmegaConf.register_new_resolver("unless", lambda other, value: value if other is None else None, replace=True)
+    OmegaConf.register_new_resolver("if", lambda test, yes, no: yes if test else no, replace=True)
+    for name in HAND_DESIGNED:
+        ConfigStore.instance().store(name, {"defaults": [f"/optimizer/{name}@_here_"]}, group="meta_optimizer")
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    command: str
+    typed: list[str]
+    flags: list[str]
+    overrides: list[str]
+
+    @classmethod
+    def parse(cls, command: str, arguments: list[str]) -> "CommandLine":
+        """Hydra wants its overrides in one piece, so flags are moved in front of them."""
+        valued = {"--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--config-name", "-cn", "--info", "-i"}
+        flags, overrides = list[str](), list[str]()
+        for before, argument in zip(["", *arguments], arguments, strict=False):
+            (flags if argument.startswith("-") or before in valued else overrides).append(argument)
+        return cls(command, arguments, flags, [_quoted_if_path(override) for override in overrides])
+
+    @property
+    def arguments(self) -> list[str]:
+        return [*self.overrides, *self.flags]
+
+    @property
+    def multirun(self) -> bool:
+        return bool({"-m", "--multirun"} & set(self.flags)) or self.get("hydra.mode") == "MULTIRUN"
+
+    def parsed(self) -> list[Override]:
+        try:
+            return OverridesParser.create().parse_overrides(self.overrides)
+        except OverrideParseException as error:
+            raise UserError(
+                f"Cannot read '{error.override}'. Write key=value, and quote a value with spaces or brackets: "
+                "\"key='a b'\"."
+            ) from error
+
+    def get(self, key: str) -> Any:
+        """The last value given for the key; None if there is none, or if it is swept."""
+        values = [x.value() for x in self.parsed() if x.key_or_group == key and not x.is_sweep_override()]
+        return getattr(values[-1], "text", values[-1]) if values else None
+
+    @property
+    def given(self) -> set[str]:
+        return {override.key_or_group for override in self.parsed()}
+
+    def plus(self, before: list[str], after: list[str]) -> "CommandLine":
+        return replace(self, overrides=[*before, *self.overrides, *after])
+
+    def skeleton(self) -> dict[str, Any]:
+        """The unresolved config that its choices of groups give."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--config-dir", "-cd")
+        folder = parser.parse_known_args(self.flags)[0].config_dir
+        choices = [f"{group}={self.get(group)}" for group in CHOICES if self.get(group)]
+        choices += [f"hydra.searchpath=[{quoted('file://' + folder)}]"] if folder else []
+        with hydra.initialize_config_module("metaopt_configs", version_base="1.3"):
+            config: Any = OmegaConf.to_container(hydra.compose("config", choices))
+        return config
+
+
+def quoted(text: object) -> str:
+    """As one string of Hydra's override grammar."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), str(text)) + "'"
+
+
+def _quoted_if_path(override: str) -> str:
+    """A path comes from the shell as it is, though spaces, '=', '~' or accents mean something else to Hydra."""
+    key, _, value = override.partition("=")
+    paths = "data_dir", "run_dir", "resume", "init_from", "checkpoint", "task.root", "pretraining.checkpoint"
+    literal = key in paths and value not in ("", "null", "true", "false") and not re.search(r"""^['"]|,|\$\{""", value)
+    return f"{key}={quoted(value)}" if literal else override
+
+
+@contextmanager
+def explained(line: CommandLine) -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        known = [option for option in error.options or () if option[0] != "_"]
+        remedy = (
+            f"{_guess(name, known)}Choose from: {', '.join(known)}." if known else "Add its folder with --config-dir."
+        )
+        raise UserError(f"There is no {group or 'config'} '{name}'. {remedy}") from error
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} has no default. Set it: {error.full_key}=...") from error
+    except (HydraException, OmegaConfBaseException) as error:
+        if unknown := re.match(r"Could not override '([^']+)'", str(error)):
+            raise UserError(_unknown_key(unknown[1], line.skeleton())) from error
+        if "Ambiguous value" in str(error):
+            raise UserError(
+                f"{str(error).splitlines()[0]}. Add -m to sweep over it, or write a list: [a,b]."
+            ) from error
+        raise UserError(" ".join(str(error).splitlines()[:2])) from error
+
+
+def _unknown_key(key: str, config: dict[str, Any]) -> str:
+    known, section = list(flattened(config)), key.rpartition(".")[0]
+    near = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
+    remedy = f"{section} has: {', '.join(near)}." if section and near else "Add --cfg job to list the keys."
+    return f"There is no key '{key}' in this config. {_guess(key, [*known, *CHOICES])}{remedy}"
+
+
+def _guess(word: str, known: list[str]) -> str:
+    return "".join(f"Did you mean '{match}'? " for match in difflib.get_close_matches(word, known, 1, 0.7))
+
+
+def flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat

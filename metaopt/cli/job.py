@@ -1,0 +1,169 @@
+"""One job: from a config to a folder with a result in it, whatever happens on the way."""
+
+import contextlib
+import shlex
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+from platform import python_version
+from typing import Any
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from metaopt.cli import run_folder
+from metaopt.cli.building import Section, build_device, build_task, checking
+from metaopt.cli.commands import COMMANDS, Command
+from metaopt.cli.composing import CHOICES, CommandLine, prepare
+from metaopt.cli.settings import General, WandbSettings
+from metaopt.console import console
+from metaopt.errors import UserError
+from metaopt.kernels.backend import backend
+from metaopt.reporting.loggers import Logger, WandbLogger
+from metaopt.reporting.plots import draw
+from metaopt.reporting.tables import print_scores
+from metaopt.training import ranks
+from metaopt.training.evaluation import plain
+from metaopt.training.interrupts import terminating_gently
+
+_OUT_OF_MEMORY = (
+    "The device ran out of memory. Lower trainer.meta_batch, trainer.unroll, task.queries or task.image_size, "
+    "or use a smaller optimizee."
+)
+
+
+def run_job(line: CommandLine, composed: DictConfig) -> Section:
+    """In a sweep, a job that fails is recorded as failed and the others go on."""
+    prepare()  # A launcher may have started this process.
+    hydra, config = HydraConfig.get(), OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    assert isinstance(config, dict)
+    job = _Job(line, {str(key): value for key, value in config.items()}, hydra)
+    try:
+        with terminating_gently():
+            return job.run()
+    except Exception as error:
+        failure = UserError(_OUT_OF_MEMORY) if isinstance(error, torch.OutOfMemoryError) else error
+        if not job.swept:
+            raise failure from error.__cause__
+        console.print(f"Job {hydra.job.num} failed: {failure}")
+        return job.record_refusal(failure)
+
+
+class _Job:
+    def __init__(self, line: CommandLine, config: Section, hydra: Any) -> None:
+        self.line, self.config, self.swept = line, config, hydra.mode == RunMode.MULTIRUN
+        with checking(""):
+            self.general = General(**config)
+        self.sweep = Path(hydra.sweep.dir).name if self.swept else None
+        self.folder = Path(hydra.runtime.output_dir if self.swept else self.general.run_dir or run_folder.fresh_name())
+        self.folder = self.folder.expanduser()
+        choices = {group: name for group in CHOICES if (name := hydra.runtime.choices.get(group))}
+        self.record = {"command": line.command, "choices": choices, "config": config, "data": None}
+        self.result: Section = {"command": line.command, "status": "failed", "updates": 0, "train_seconds": 0.0}
+        self.result |= {"validation": None, "scores": {}}
+
+    def run(self) -> Section:
+        if self.general.threads:
+            torch.set_num_threads(self.general.threads)
+        with ranks.joined(build_device(self.general.device)) as device, backend(self.general.backend):
+            self.folder = ranks.gather(self.folder)[0]
+            if ended := self._earlier_result():
+                return ended
+            task = build_task(self.config).to(device)
+            self.record["data"] = task.fingerprint
+            self._earlier_result()  # The data is known by now.
+            command = COMMANDS[self.line.command](self.config, self.general, task)
+            ranks.gather(None)  # No rank may find the folder claimed by the first.
+            if ranks.index():
+                return self.result | command.run(self.folder, lambda metrics: None, {})[0]
+            self._logger_arguments()
+            with run_folder.claimed(self.folder, self.record) as record:
+                return self._run_in_folder(command, record, device)
+
+    def record_refusal(self, error: Exception) -> Section:
+        """A job's earlier files stay as they are."""
+        if not (self.folder / "run.json").exists():
+            with run_folder.claimed(self.folder, self.record):
+                run_folder.write_json(self.folder / "result.json", self.result | {"error": str(error)})
+        return self.result
+
+    def _earlier_result(self) -> Section | None:
+        if not ((self.swept or self.general.resume) and (self.folder / "run.json").exists()):
+            run_folder.check_unused(self.folder)
+            return None
+        run_folder.check_same(self.folder, run_folder.read_record(self.folder), self.record)
+        if (path := self.folder / "result.json").exists():
+            result = run_folder.read_json(path, "status", "validation", "scores")
+            if result["status"] in ("finished", "diverged"):
+                console.print(f"{self.folder} has already ended: {result['status']}.")
+                self._show(result)
+                return result
+        return None
+
+    def _run_in_folder(self, command: Command, record: Section, device: torch.device) -> Section:
+        console.print(f"Run: {self.folder}")
+        arguments = self._logger_arguments()
+        logger = Logger() if arguments is None else WandbLogger(self.folder, self.config, record["id"], **arguments)
+        result, pictures = self.result, list[Path]()
+        result["provenance"] = _provenance(self.line, device, record["data"])
+        try:
+            fields, comparison = command.run(
+                self.folder, logger.log, {key: record[key] for key in ("choices", "config")}
+            )
+            if comparison.scores:
+                run_folder.write_json(self.folder / "details.json", comparison.details, indent=None)
+            result |= fields | {"scores": comparison.scores}
+            result["validation"] = None if result["validation"] is None else plain(result["validation"])
+            pictures = draw(self.folder) if result["status"] != "interrupted" else []
+            run_folder.write_json(self.folder / "result.json", result)
+        except BaseException as error:
+            result |= (
+                {"status": "failed", "error": str(error)} if isinstance(error, Exception) else {"status": "interrupted"}
+            )
+            with contextlib.suppress(UserError):  # The disk may be what failed.
+                run_folder.write_json(self.folder / "result.json", result)
+            if result["status"] == "failed":
+                raise
+        finally:
+            logger.close(result, [*pictures, *self.folder.glob("best.safetensors")])
+        if result["status"] == "interrupted":
+            raise KeyboardInterrupt(f"Go on with: metaopt {self.line.command} resume={shlex.quote(str(self.folder))}")
+        self._show(result)
+        return result
+
+    def _logger_arguments(self) -> Section | None:
+        if self.config["logger"]["name"] == "none":
+            return None
+        with checking("logger"):
+            settings = WandbSettings(**self.config["logger"])
+        name = settings.run_name or (f"{self.sweep}/{self.folder.name}" if self.swept else self.folder.name)
+        return settings.model_dump(exclude={"run_name"}) | {"name": name, "group": settings.group or self.sweep}
+
+    def _show(self, result: Section) -> None:
+        if result["status"] == "diverged":
+            console.print(
+                "Training diverged. Lower meta_optimizer.lr or optimizer.lr, or set meta_optimizer.clip_norm."
+            )
+        if not self.swept:
+            if result["scores"]:
+                print_scores(result["scores"])
+            print(f"Results: {self.folder}")
+
+
+def _provenance(line: CommandLine, device: torch.device, data: str | None) -> Section:
+    """The commit is that of the folder in which the command was typed."""
+    commit = None
+    with contextlib.suppress(OSError):
+        described = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(described, capture_output=True, text=True, check=False).stdout.strip() or None
+    cpu = f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return {
+        "command": shlex.join(["metaopt", line.command, *line.typed]),
+        "versions": {"python": python_version()}
+        | {name: version(name) for name in ("metaopt", "torch", "numba", "hydra-core")},
+        "commit": commit,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "data": data,
+    }

@@ -1,0 +1,51 @@
+"""The `metaopt` command."""
+
+import logging
+import sys
+from pathlib import Path
+
+from metaopt.cli.usage import usage
+from metaopt.errors import UserError
+
+COMMANDS = "train", "evaluate", "compare", "report"
+INTERRUPTED = 130
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or {"-h", "--help"} & set(arguments) or arguments == ["help"]:
+        print(usage())
+        return 0
+    _show_notices()
+    command, *rest = arguments
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"There is no command '{command}'. Begin with one of: {', '.join(COMMANDS)}.")
+        if command == "report":
+            return _report(rest)
+        from metaopt.cli.launch import launch
+
+        return launch(command, rest)
+    except UserError as error:
+        print(f"metaopt: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        print(f"metaopt: Interrupted. {interrupt}", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _show_notices() -> None:
+    logger = logging.getLogger("metaopt")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+
+
+def _report(arguments: list[str]) -> int:
+    from metaopt.reporting.report import write_report
+
+    folders = [Path(argument).expanduser() for argument in arguments if not argument.startswith("out=")]
+    if not folders:
+        raise UserError("There is nothing to report. Name the folders of runs or sweeps: metaopt report RUN...")
+    out = [Path(argument.removeprefix("out=")).expanduser() for argument in arguments if argument.startswith("out=")]
+    print(*write_report(folders, out[-1] if out else folders[0]), sep="\n")
+    return 0

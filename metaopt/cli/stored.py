@@ -1,0 +1,77 @@
+"""Puts the settings of an earlier run beneath the command line. They are data: nothing they name is imported."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from metaopt.cli.composing import CHOICES, CommandLine, quoted
+from metaopt.cli.run_folder import read_record
+from metaopt.errors import UserError
+
+_EPISODE_KEYS = "ways", "shots", "queries", "batch_size", "batch_norm", "image_size"
+
+
+def with_stored(line: CommandLine) -> CommandLine:
+    resume, checkpoint = line.get("resume"), line.get("checkpoint")
+    if isinstance(resume, str) and not line.multirun:
+        record = read_record(Path(resume).expanduser())
+        if record["command"] != line.command:
+            raise UserError(f"{resume} is a run of `metaopt {record['command']}`. Resume it with that command.")
+        choices = {group: name for group, name in record["choices"].items() if group not in line.given}
+        config = {key: x for key, x in record["config"].items() if key not in CHOICES or key not in line.given}
+        return _beneath(line, choices, config).plus([], [f"run_dir={quoted(resume)}"])
+    if checkpoint and line.command != "train":
+        from metaopt.training.checkpoints import Checkpoint
+
+        origin = Checkpoint.read(str(checkpoint)).contents.get("origin") or {}
+        return _as_trained(line, origin["choices"], origin["config"]) if "config" in origin else line
+    if "checkpoint" in line.given and line.command != "train" and "task" not in line.given and line.multirun:
+        raise UserError("A sweep over checkpoints cannot take its task from them. Name it: task=...")
+    return line
+
+
+def _as_trained(line: CommandLine, choices: dict[str, str], config: dict[str, Any]) -> CommandLine:
+    """The task, network and scoring of a checkpoint's run. On another task, whatever of them still applies."""
+    kept = {key: config[key] for key in ("seed", "data_dir", "task", "optimizee", "evaluation")}
+    kept["task"] = {key: x for key, x in config["task"].items() if key != "data_dir"}
+    kept["evaluation"] = kept["evaluation"] | ({"published": None} if any("." in key for key in line.given) else {})
+    given = {group for group in ("task", "optimizee") if group in line.given and line.get(group) != choices[group]}
+    if "task" in given:
+        new = line.skeleton()
+        episodes = "ways" in new["task"] and "ways" in config["task"]
+        kept["task"] = {
+            key: x for key, x in config["task"].items() if episodes and key in _EPISODE_KEYS and key in new["task"]
+        }
+        kept["evaluation"] = {"steps": config["evaluation"]["steps"]} if episodes else {}
+        if not (new["optimizee"] and config["optimizee"]):
+            given.add("optimizee")
+    if "optimizee" in given:
+        del kept["optimizee"]
+    wanted = [group for group in ("task", "optimizee") if group not in given | line.given]
+    return _beneath(line, {group: choices[group] for group in wanted}, kept)
+
+
+def _beneath(line: CommandLine, choices: dict[str, str], config: dict[str, Any]) -> CommandLine:
+    if odd := [
+        name for group, name in choices.items() if group not in CHOICES or not re.fullmatch(r"[\w-]+(/[\w-]+)*", name)
+    ]:
+        raise UserError(f"The stored run names the config {odd[0]!r}, which is not a plain name. Start a new run.")
+    config = {key: x for key, x in config.items() if key not in ("hydra", "defaults")}
+    for section, key in (config, "optimizers"), (config.get("evaluation", {}), "baselines"):
+        if "." in "".join(str(x["name"] if isinstance(x, dict) else x) for x in section.get(key, ())):
+            del section[key]  # It names a class to import.
+    ConfigStore.instance().store("run", _inert(config), group="stored", package="_global_")
+    overrides = [re.sub(r"^\+(?!\+)(?=[\w.]+\.)", "++", x) for x in line.overrides]  # The key may be there by now.
+    return replace(line, overrides=[*(f"{group}={name}" for group, name in choices.items()), "stored=run", *overrides])
+
+
+def _inert(value: Any) -> Any:
+    """Without import paths, and with interpolations escaped."""
+    if isinstance(value, dict):
+        return {key: _inert(x) for key, x in value.items() if key != "_target_"}
+    if isinstance(value, list):
+        return [_inert(x) for x in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,0 +1,103 @@
+"""What every learner is: an embedding, and a way to label queries from the embedded support set."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
+
+import pydantic
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from metaopt.arguments import STRICT, Count, register
+from metaopt.draws import Draws
+from metaopt.errors import UserError
+from metaopt.optimizees.weights import Weights
+from metaopt.tasks.base import Problems, Task
+from metaopt.tasks.classification import cross_entropy
+from metaopt.tasks.episodes import Episodes, Size
+from metaopt.tasks.solver import Grid, Outcome, Solver
+
+LEARNERS: dict[str, type["Learner"]] = {}
+L = TypeVar("L", bound="type[Learner]")
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+def learner(name: str) -> Callable[[L], L]:
+    """Makes a class's annotated fields its checked arguments, and registers it for configs and checkpoints."""
+    return partial(register, LEARNERS, name)
+
+
+def cosines(a: Tensor, b: Tensor) -> Tensor:
+    return functional.normalize(a, dim=-1) @ functional.normalize(b, dim=-1).mT
+
+
+@pydantic.dataclasses.dataclass(eq=False, repr=False, kw_only=True, config=STRICT)
+class Learner(Solver):
+    """A subclass writes `logits`. The embedding is the optimizee without its last layer.
+
+    Training episodes may have other sizes than the task's. `train_ways` is capped at the number of training classes.
+    """
+
+    train_ways: Count | None = None
+    train_shots: Count | None = None
+    train_queries: Count | None = None
+
+    name: ClassVar[str]  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        super().__init__()
+
+    def logits(self, support: Tensor, query: Tensor) -> Tensor:
+        """From features [problems, ways, shots, F] and [problems, Q, F] to [problems, Q, ways]."""
+        raise NotImplementedError
+
+    def build(self, task: Episodes, features: int) -> None:
+        """Creates any parameters beside the embedding."""
+
+    def bind(self, task: Task, seed: int = 0) -> None:
+        if not isinstance(task, Episodes):
+            raise UserError(f"{self.name} labels few-shot episodes. Use a task such as omniglot, or drop `learner`.")
+        if hasattr(self, "embedding"):
+            return
+        ways, features = task.layout.shapes[task.optimizee.head[0]]
+        params = task.initial_params(Draws.of(seed, "start", range(1), task.device))
+        self.embedding = Weights(params[:, : -ways * (features + 1)], task.initial_buffers())
+        self.build(task, features)
+        self.to(task.device, task.dtype)
+
+    def describe(self) -> dict[str, Any]:
+        arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {"learner": {"name": self.name, **arguments}}
+
+    def train_size(self, task: Episodes) -> Size:
+        ways, shots, queries = task.train_size
+        ways = min(self.train_ways or ways, task.classes("train") or ways)
+        return Size(ways, self.train_shots or shots, self.train_queries or queries)
+
+    def loss(self, task: Episodes, draws: Draws) -> Tensor:
+        """The loss of one training episode."""
+        problems = task.sample(draws, "train", self.train_size(task))
+        return cross_entropy(self._answer(task, problems, train=True), problems.data["query_labels"])[0]
+
+    def solve(self, task: Task, problems: Problems, steps: int, grid: Grid, detailed: bool) -> Outcome:
+        task = cast(Episodes, task)
+        return Outcome(task.judge(self._answer(task, problems, train=False), problems), {})
+
+    def embed(self, task: Episodes, images: Tensor, train: bool) -> Tensor:
+        """Training updates the running statistics. Scoring uses them, unless the task is transductive."""
+        params = functional.pad(self.embedding.params, [0, task.layout.size - self.embedding.params.shape[1]])
+        buffers = {name: x.expand(len(images), *x.shape[1:]) for name, x in self.embedding.statistics.items()}
+        rows = params.expand(len(images), -1)
+        features, buffers = task.optimizee.features(rows, buffers, images, train or task.transductive)
+        if train:
+            self.embedding.keep(buffers)
+        return features
+
+    def _answer(self, task: Episodes, problems: Problems, train: bool) -> Tensor:
+        support, query = problems.data["support"], problems.data["query"]
+        features = self.embed(task, torch.cat([support, query], 1), train)
+        support, query = features.split([support.shape[1], query.shape[1]], 1)
+        ways = self.train_size(task).ways if train else task.size.ways
+        return self.logits(support.unflatten(1, (ways, -1)), query)

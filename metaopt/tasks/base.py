@@ -1,0 +1,91 @@
+"""What every task distribution is."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from metaopt.arguments import Split
+from metaopt.draws import Draws
+from metaopt.optimizees.layout import Layout
+from metaopt.optimizees.optimizee import Buffers
+
+Batch = Any
+_WEIGHTS_AT_ONCE = 2**18
+
+
+class Problems(NamedTuple):
+    """Problems drawn from a task. Each tensor has the problem axis first."""
+
+    draws: Draws
+    split: Split
+    data: dict[str, Tensor]
+
+
+class Task:
+    """A distribution of problems. It keeps no state: everything random comes from the problems' `draws`.
+
+    Parameters are [rows, P]. There may be several consecutive rows to a problem, which then share its batches.
+    A subclass sets `layout` and writes `initial_params` and `loss`; one with data adds `sample` or `batch`.
+    """
+
+    layout: Layout
+    device = torch.device("cpu")
+    dtype = torch.float32
+    criteria: tuple[str, ...] = ("final_loss", "mean_loss")  # Baselines are tuned for each. Lower is better.
+    validation_metric = "final_loss"
+    fingerprint: str | None = None  # Of the data.
+
+    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
+        self.device, self.dtype = torch.device(device), dtype
+        return self
+
+    @property
+    def rows_at_once(self) -> int:
+        """More rows than this are run in turns, which bounds memory."""
+        return max(1, _WEIGHTS_AT_ONCE // self.layout.size)
+
+    def sample(self, draws: Draws, split: Split) -> Problems:
+        return Problems(draws, split, {})
+
+    def initial_params(self, draws: Draws) -> Tensor:
+        raise NotImplementedError
+
+    def initial_buffers(self) -> Buffers:
+        """One row of whatever the optimizee keeps beside its weights."""
+        return {}
+
+    def batch(self, problems: Problems, step: int) -> Batch:
+        return problems.data
+
+    def held_out_batch(self, problems: Problems, step: int) -> Batch:
+        """Data that no step trains on, where the task has any."""
+        return self.batch(problems, step)
+
+    def loss(self, params: Tensor, buffers: Buffers, batch: Batch) -> tuple[Tensor, Buffers]:
+        """Each row's loss, and the new buffers."""
+        raise NotImplementedError
+
+    def metrics(self, params: Tensor, buffers: Buffers, problems: Problems) -> dict[str, Tensor]:
+        """Each row's scores, once it has been optimized."""
+        return {"final_loss": self.loss(params, buffers, self.batch(problems, 0))[0]}
+
+    def gradient(
+        self, params: Tensor, buffers: Buffers, batch: Batch, differentiable: bool = False
+    ) -> tuple[Tensor, Tensor, Buffers]:
+        """Each row's loss and gradient, and the new buffers."""
+        differentiable = differentiable and params.requires_grad
+        with torch.enable_grad():
+            params = params if differentiable else params.detach().requires_grad_()
+            loss, buffers = self.loss(params, buffers, batch)
+            (grad,) = torch.autograd.grad(loss.sum(), params, create_graph=differentiable)
+        return loss if differentiable else loss.detach(), grad, buffers
+
+    def hessian(self, params: Tensor, buffers: Buffers, batch: Batch, differentiable: bool = False) -> Tensor:
+        """[rows, P, P]."""
+        differentiable = differentiable and params.requires_grad
+        with torch.enable_grad():
+            params = params if differentiable else params.detach().requires_grad_()
+            entries = self.gradient(params, buffers, batch, differentiable=True)[1].sum(0)
+            lines = [torch.autograd.grad(x, params, retain_graph=True, create_graph=differentiable)[0] for x in entries]
+        return torch.stack(lines, 1)

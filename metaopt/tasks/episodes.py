@@ -1,0 +1,114 @@
+"""N-way K-shot episodes."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from metaopt.arguments import Count, Split, checked
+from metaopt.draws import Draws
+from metaopt.errors import UserError
+from metaopt.optimizees.conv4 import Conv4
+from metaopt.optimizees.optimizee import Buffers, Network, Precision
+from metaopt.tasks.base import Problems
+from metaopt.tasks.classification import Classification, Labelled, accuracy, cross_entropy
+
+BatchNorm = Literal["support", "transductive", "frozen"]
+_PIXELS_AT_ONCE = 2**19
+
+
+class Size(NamedTuple):
+    ways: int
+    shots: int
+    queries: int  # A class.
+
+
+class Episodes(Classification):
+    """A problem has a support set to train on and a query set to be scored on. A subclass writes `draw`.
+
+    Each step takes the whole support set, or `batch_size` of its images at random. `batch_norm` says which statistics
+    normalise the queries when they are scored:
+
+    - `support`: the running ones that the support steps left. Meta-training uses the queries' own, as Ravi &
+      Larochelle do.
+    - `transductive`: the queries' own, as MAML does. Each answer then depends on the other queries.
+    - `frozen`: those of a pre-trained start, which the support steps use too.
+    """
+
+    criteria = ("error",)
+    validation_metric = "error"
+
+    @checked
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        network: Network = Conv4,
+        ways: Count = 5,
+        shots: Count = 1,
+        queries: Count = 15,
+        train_shots: Count | None = None,
+        train_queries: Count | None = None,
+        batch_size: Count | None = None,
+        batch_norm: BatchNorm = "support",
+        precision: Precision = "float32",
+    ) -> None:
+        if ways < 2:
+            raise UserError("An episode needs at least two classes. Set task.ways to 2 or more.")
+        super().__init__(network, input_shape, ways, precision)
+        self.input_shape, self.batch_size, self.batch_norm = input_shape, batch_size, batch_norm
+        self.size, self.train_size = (
+            Size(ways, shots, queries),
+            Size(ways, train_shots or shots, train_queries or queries),
+        )
+
+    def draw(self, draws: Draws, split: Split, size: Size) -> dict[str, Tensor]:
+        """`support` and `query`, [problems, ways·count, ...], each in the order of its labels 0 … ways − 1."""
+        raise NotImplementedError
+
+    def classes(self, split: Split) -> int | None:
+        """How many classes the split has. A task that knows also gives each episode's `classes` from `draw`."""
+        return None
+
+    def check(self, split: Split, size: Size) -> None:
+        """Refuses episodes that the split cannot give."""
+        if size != self.size:
+            raise UserError(f"This task's episodes are fixed at {self.size}, and {size} was asked for. Leave the size.")
+
+    @property
+    def transductive(self) -> bool:
+        return self.batch_norm == "transductive"
+
+    @property
+    def rows_at_once(self) -> int:
+        if not self.convolutional:
+            return super().rows_at_once
+        pixels = self.size.ways * max(self.train_size[1:]) * self.input_shape[-1] * self.input_shape[-2]
+        return max(1, _PIXELS_AT_ONCE * (1 if self.device.type == "cpu" else 64) // pixels)
+
+    def sample(self, draws: Draws, split: Split, size: Size | None = None) -> Problems:
+        size = size or (self.train_size if split == "train" else self.size)
+        labels = torch.arange(size.ways, device=self.device).expand(len(draws), -1)
+        counts = {"support_labels": size.shots, "query_labels": size.queries}
+        data = self.draw(draws, split, size) | {name: labels.repeat_interleave(n, 1) for name, n in counts.items()}
+        return Problems(draws, split, data)
+
+    def batch(self, problems: Problems, step: int) -> Labelled:
+        inputs, labels = problems.data["support"], problems.data["support_labels"]
+        if self.batch_size and self.batch_size < labels.shape[1]:
+            chosen = problems.draws.fork("batch", step).distinct(labels.shape[1], self.batch_size)
+            inputs, labels = (
+                inputs[torch.arange(len(labels), device=self.device)[:, None], chosen],
+                labels.gather(1, chosen),
+            )
+        return Labelled(inputs, labels, train=self.batch_norm != "frozen")
+
+    def held_out_batch(self, problems: Problems, step: int) -> Labelled:
+        return Labelled(problems.data["query"], problems.data["query_labels"], train=self.batch_norm != "frozen")
+
+    def metrics(self, params: Tensor, buffers: Buffers, problems: Problems) -> dict[str, Tensor]:
+        return self.judge(self.optimizee(params, buffers, problems.data["query"], self.transductive)[0], problems)
+
+    def judge(self, logits: Tensor, problems: Problems) -> dict[str, Tensor]:
+        labels = problems.data["query_labels"]
+        right = accuracy(logits, labels)
+        return {"accuracy": right, "error": 1 - right, "query_loss": cross_entropy(logits, labels)}

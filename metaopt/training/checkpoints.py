@@ -1,0 +1,127 @@
+"""Checkpoints are data: registered names, plain arguments and tensors, in one safetensors file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from metaopt.errors import UserError
+from metaopt.files import atomic
+from metaopt.learners import LEARNERS
+from metaopt.optimizees.layout import Layout
+from metaopt.optimizers import RULES, Rule
+from metaopt.tasks.base import Task
+from metaopt.tasks.solver import Solver
+from metaopt.training.method import Method
+from metaopt.training.start import Start
+
+FORMAT = 1
+_TENSOR = "__tensor__"
+
+
+def save(path: Path, model: Solver, **contents: Any) -> None:
+    """`contents` are nested plain data and tensors."""
+    tensors = {f"model.{name}": x for name, x in model.state_dict().items()}
+
+    def file_away(x: Tensor) -> dict[str, str]:
+        tensors[name := f"contents.{len(tensors)}"] = x
+        return {_TENSOR: name}
+
+    header = json.dumps({"format": FORMAT, "model": model.describe(), **contents}, default=file_away)
+    packed = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+    with atomic(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(packed, {"metaopt": header}))
+
+
+def load(path: str | Path) -> Rule:
+    """The trained rule in a checkpoint, or in a run's folder, ready for `TorchOptimizer`."""
+    return Checkpoint.read(path).rule().requires_grad_(False)
+
+
+def build_rule(description: dict[str, Any]) -> Rule:
+    arguments = dict(description)
+    if "rules" in arguments:
+        arguments["rules"] = {pattern: build_rule(part) for pattern, part in arguments["rules"].items()}
+    return _registered(RULES, arguments.pop("name"))(**arguments)
+
+
+def _registered(registry: dict[str, Any], name: str) -> Any:
+    if name not in registry:
+        raise UserError(
+            f"'{name}' is not registered. Import the module that defines it, or use: {', '.join(registry)}."
+        )
+    return registry[name]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    contents: dict[str, Any]
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, where: str | Path, device: torch.device | str = "cpu") -> "Checkpoint":
+        path = Path(where).expanduser()
+        path = path / "best.safetensors" if path.is_dir() else path
+        if not path.is_file():
+            raise UserError(f"There is no checkpoint at {path}. Name a run's folder or its best.safetensors.")
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                tensors = {name: file.get_tensor(name).to(device, copy=True) for name in file.keys()}  # noqa: SIM118
+                contents = json.loads(
+                    file.metadata()["metaopt"], object_hook=lambda x: tensors[x[_TENSOR]] if _TENSOR in x else x
+                )
+            newer = contents["format"] > FORMAT
+        except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{path} is cut off, or is not a metaopt checkpoint. Copy it again, or name a run's best.safetensors."
+            ) from error
+        if newer:
+            raise UserError(f"{path} has format {contents['format']}, which is newer than this metaopt. Upgrade it.")
+        return cls(path, contents, {k.removeprefix("model."): x for k, x in tensors.items() if k.startswith("model.")})
+
+    def rule(self) -> Rule:
+        if "learner" in self.contents["model"]:
+            raise UserError(f"{self.path} holds a few-shot learner, which has no update rule. Use `metaopt evaluate`.")
+        rule = self._unweighted().rule
+        self.fill(rule, "rule.")
+        return rule
+
+    def model(self, task: Task) -> Solver:
+        """The method or learner, with its trained weights."""
+        model = self._unweighted()
+        model.bind(task)
+        self.fill(model)
+        return model
+
+    def fill(self, module: torch.nn.Module, prefix: str = "") -> None:
+        stored = {name.removeprefix(prefix): x for name, x in self.weights.items() if name.startswith(prefix)}
+        found, needed = ({name: tuple(x.shape) for name, x in d.items()} for d in (stored, module.state_dict()))
+        if found != needed:
+            name = min(name for name in found | needed if found.get(name) != needed.get(name))
+            raise UserError(
+                f"{self.path} was trained with another method or network: its {prefix}{name} is "
+                f"{found.get(name, 'absent')}, against {needed.get(name, 'none')} here. Use the settings of its run."
+            )
+        module.load_state_dict(stored)
+
+    def _unweighted(self) -> Any:
+        try:
+            description = self.contents["model"]
+            with torch.random.fork_rng([]):  # Building draws initial weights.
+                if "learner" in description:
+                    arguments = dict(description["learner"])
+                    return _registered(LEARNERS, arguments.pop("name"))(**arguments)
+                rule = build_rule(description["rule"])
+                rule.bind(Layout({name: tuple(shape) for name, shape in description["layout"].items()}))
+            return Method(rule, Start(**description["start"]))
+        except (KeyError, TypeError, AttributeError, pydantic.ValidationError) as error:
+            raise UserError(
+                f"{self.path} does not describe a metaopt method. Name a run's best.safetensors."
+            ) from error

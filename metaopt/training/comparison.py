@@ -1,0 +1,100 @@
+"""Solvers side by side on the same problems, the hand-designed ones tuned on others."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rich.progress import track
+
+from metaopt.console import console
+from metaopt.errors import UserError
+from metaopt.tasks.episodes import Episodes
+from metaopt.tasks.solver import Outcome, Solver
+from metaopt.tasks.surfaces import Surface
+from metaopt.training.evaluation import Exam, interval, plain
+from metaopt.training.method import Method
+from metaopt.training.tuning import tune
+
+Others = Mapping[str, Sequence[float]]
+
+
+@dataclass
+class Comparison:
+    scores: dict[str, dict[str, Any]] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=lambda: {"format": 1, "methods": {}})
+
+
+def compare(
+    exam: Exam,
+    solvers: Mapping[str, Solver],
+    tuned: Collection[str] | None = None,
+    tuning_problems: int = 16,
+    others: Others | None = None,
+    per_decade: int = 2,
+) -> Comparison:
+    """Tunes the solvers labelled in `tuned`, by default all that are tunable, for each of the task's criteria.
+
+    `others` gives values to try for hyperparameters beside the rate. A score's `gap` is its paired difference from the
+    first solver's, in accuracy or in final loss.
+    """
+    tuned = [label for label, solver in solvers.items() if solver.tunable] if tuned is None else tuned
+    practice = replace(exam, split="validation", problems=tuning_problems, purpose="tune")
+    for solver in solvers.values():
+        solver.bind(exam.task)
+    grids = check_comparable({label: solvers[label] for label in tuned}, others or {})
+    main, comparison, first = "accuracy" if isinstance(exam.task, Episodes) else "final_loss", Comparison(), None
+    for label, solver in track(
+        solvers.items(), "Scoring", console=console, transient=True, disable=not console.is_terminal
+    ):
+        tuning = tune(practice, solver, grids[label], per_decade) if label in tuned else None
+        best = {criterion: tuning.best(criterion) for criterion in exam.task.criteria} if tuning else {}
+        setting = best.get(exam.task.criteria[0], {})
+        outcome = exam(solver, [setting], detailed=True)
+        if best.get("mean_loss", setting) != setting:
+            outcome.metrics["mean_loss"] = exam(solver, [best["mean_loss"]]).metrics["mean_loss"]
+        score, details = exam.score(outcome), _details(outcome)
+        if tuning:
+            criterion = exam.task.criteria[0]
+            rates = tuning.by_rate(criterion)
+            details["tuning"] = {"metric": criterion, "lr": list(rates), "value": plain(list(rates.values()))}
+            score |= {"lr": setting["lr"]} | ({"mean_loss_lr": best["mean_loss"]["lr"]} if "mean_loss" in best else {})
+            score |= {"tuned": {name: setting[name] for name in grids[label]}} if grids[label] else {}
+        elif isinstance(solver, Method) and solver.rule.tunable:
+            score["lr"] = float(solver.rule.current().lr)
+        if not isinstance(solver, Method):
+            score["steps"] = 0
+        if first is None:
+            first = outcome.metrics[main][:, 0]
+        else:
+            score["gap"], score["gap_ci95"] = interval(outcome.metrics[main][:, 0] - first)
+        comparison.scores[label], comparison.details["methods"][label] = score, details
+    if isinstance(exam.task, Surface):
+        comparison.details["surface"] = exam.task.contours()
+    return comparison
+
+
+def check_comparable(solvers: Mapping[str, Any], others: Others) -> dict[str, Others]:
+    """Gives each solver those of the other hyperparameters that it has, and refuses any that none has."""
+    grids: dict[str, Others] = {}
+    for label, solver in solvers.items():
+        arguments = solver.rule.arguments()
+        grids[label] = {k: x for k, x in others.items() if k != "lr" and isinstance(arguments.get(k), float)}
+        for name, values in grids[label].items():
+            for value in values:
+                type(solver.rule)(**arguments | {name: value})  # Checks the value's range.
+    if unused := [name for name in others if not any(grid.get(name) for grid in grids.values())]:
+        raise UserError(
+            f"No compared optimizer has '{unused[0]}' to tune. Give values for one such as beta1 or momentum."
+        )
+    return grids
+
+
+def _details(outcome: Outcome) -> dict[str, Any]:
+    curves = {name: x[:, 0] for name, x in outcome.curves.items()}
+    path = (
+        {"path": list(zip(plain(curves.pop("x")[0]), plain(curves.pop("y")[0]), strict=True))} if "x" in curves else {}
+    )
+    return path | {
+        "problems": {name: plain(x[:, 0]) for name, x in outcome.metrics.items()},
+        "curves": {name: dict(zip(("mean", "ci95"), interval(x), strict=True)) for name, x in curves.items()},
+    }

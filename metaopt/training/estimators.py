@@ -1,0 +1,111 @@
+"""Estimators turn a window of an unroll into a meta-gradient.
+
+Each returns a `Surrogate`: weights θ_t with cotangents c_t, such that the meta-gradient is that of Σ⟨c_t, θ_t⟩.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from metaopt.arguments import NonNegative, checked
+from metaopt.errors import UserError
+from metaopt.tasks.base import Task
+from metaopt.training.method import Method
+from metaopt.training.unroll import Run, unroll
+
+Objective = Literal["train", "held_out", "query"]
+
+
+class Surrogate(NamedTuple):
+    params: list[Tensor]
+    cotangents: list[Tensor]
+    loss: Tensor  # [rows]
+    after: Run
+
+
+class Estimator:
+    def check(self, method: Method, horizon: int, window: int) -> None:
+        """Refuses what it cannot train."""
+
+    def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
+        raise NotImplementedError
+
+
+class Truncated(Estimator):
+    """Backpropagation through one window, of the mean Σ w_t·f(θ_t) / Σ w_t over its steps.
+
+    f is the training loss, or the loss on held-out data, which for an episode is its query set. `weights` are uniform,
+    on each window's last step, or a list with one for each step of the horizon. With `normalize`, each problem's
+    window loss is divided by its own detached value, so that late windows count as much as early ones.
+    """
+
+    @checked
+    def __init__(
+        self,
+        objective: Objective = "train",
+        weights: Literal["uniform", "last"] | list[NonNegative] = "uniform",
+        second_order: bool = False,
+        normalize: bool = False,
+    ) -> None:
+        self.objective, self.weights, self.second_order, self.normalize = objective, weights, second_order, normalize
+
+    def check(self, method: Method, horizon: int, window: int) -> None:
+        if isinstance(self.weights, list) and (len(self.weights) != horizon or not any(self.weights)):
+            raise UserError(f"estimator.weights needs {horizon} weights, one a step of the horizon and not all 0.")
+        if self.second_order and method.rule.no_derivative:
+            raise UserError(f"{method.rule.no_derivative} Set estimator.second_order=false or use another optimizer.")
+
+    def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
+        weights, terms = self._weights(run.step, steps), {}
+        for step in unroll(task, method.rule, run, steps, self.second_order):
+            if self.objective == "train" and run.step in weights:  # This step has just measured the one before.
+                terms[run.step] = step.params, step.loss.detach(), step.grad.detach()
+            run = step.after
+            if self.objective != "train" and run.step in weights:
+                params = method.rule.solution(run.state)
+                terms[run.step] = (
+                    params,
+                    *task.gradient(params, run.buffers, task.held_out_batch(run.problems, run.step))[:2],
+                )
+        if self.objective == "train" and run.step in weights:
+            params = run.state.params
+            terms[run.step] = params, *task.gradient(params, run.buffers, task.batch(run.problems, run.step))[:2]
+        loss = sum((weights[t] * value for t, (_, value, _) in terms.items()), torch.zeros_like(step.loss))
+        scale = 1 / loss.abs().clamp(min=1e-12)[:, None] if self.normalize else 1.0
+        cotangents = [grad * (weights[t] * scale) for t, (_, _, grad) in terms.items()]
+        return Surrogate([params for params, _, _ in terms.values()], cotangents, loss, run)
+
+    def _weights(self, done: int, steps: int) -> dict[int, float]:
+        """By the number of steps taken, without zeros."""
+        window = range(done + 1, done + steps + 1)
+        if isinstance(self.weights, list):
+            raw = {t: self.weights[t - 1] for t in window if self.weights[t - 1]}
+        else:
+            raw = dict.fromkeys(window if self.weights == "uniform" else window[-1:], 1.0)
+        return {t: weight / sum(raw.values()) for t, weight in raw.items()}
+
+
+class Reptile(Estimator):
+    """Nichol et al. 2018: the start's gradient is θ_0 − θ_T. It needs no query set and no derivative of the rule."""
+
+    @checked
+    def __init__(self) -> None:
+        pass
+
+    def check(self, method: Method, horizon: int, window: int) -> None:
+        if not method.start.learned or method.start.head != "network" or list(method.rule.parameters()):
+            raise UserError(
+                "Reptile learns a start and nothing else. Use start=learned with a hand-designed optimizer."
+            )
+        if window < horizon:
+            raise UserError("Reptile takes whole unrolls. Set trainer.unroll to trainer.horizon.")
+
+    def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
+        with torch.no_grad():
+            *_, last = unroll(task, method.rule, run, steps)
+            moved = run.state.params - method.rule.solution(last.after.state)
+        return Surrogate([run.state.params], [moved], last.loss, last.after)
+
+
+ESTIMATORS: dict[str, type[Estimator]] = {"truncated": Truncated, "reptile": Reptile}

@@ -1,0 +1,128 @@
+"""Sources of meta-gradients: what the trainer asks, once an update."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from metaopt.draws import Draws
+from metaopt.learners.base import Learner
+from metaopt.optimizers.base import State
+from metaopt.tasks.base import Task
+from metaopt.tasks.episodes import Episodes
+from metaopt.tasks.solver import Solver
+from metaopt.training import ranks
+from metaopt.training.estimators import Estimator
+from metaopt.training.method import Method
+from metaopt.training.unroll import Run
+
+Gradients = list[Tensor | None]
+
+
+class Gradient(NamedTuple):
+    loss: Tensor
+    values: Gradients  # One for each of the source's `parameters`.
+
+
+class Source:
+    """Walks through the training problems, `meta_batch` at a time on each rank, and averages over them."""
+
+    def __init__(self, task: Task, model: Solver, meta_batch: int, seed: int) -> None:
+        self.task, self.meta_batch, self.seed = task, meta_batch, seed
+        self.parameters = [x for x in model.parameters() if x.requires_grad]
+        self.batches = 0  # Begun so far.
+
+    def __call__(self) -> Gradient:
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        """Drops unfinished problems."""
+
+    def state(self) -> dict[str, Any]:
+        return {"batches": self.batches}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.batches = state["batches"]
+
+    def draws(self, at_once: int) -> list[Draws]:
+        """Those of the latest batch."""
+        first = ((self.batches - 1) * ranks.count() + ranks.index()) * self.meta_batch
+        numbers = range(first, first + self.meta_batch)
+        parts = (numbers[index : index + at_once] for index in range(0, self.meta_batch, at_once))
+        return [Draws.of(self.seed, "train", part, self.task.device) for part in parts]
+
+    def mean(self, sums: list[Gradient]) -> Gradient:
+        def averaged(parts: Any) -> Any:
+            return None if parts[0] is None else sum(parts[1:], parts[0]) / self.meta_batch
+
+        losses, values = zip(*sums, strict=True)
+        return Gradient(averaged(losses), [averaged(parts) for parts in zip(*values, strict=True)])
+
+
+class Unrolls(Source):
+    """Each call takes the open problems one window further, and fresh ones follow at the horizon."""
+
+    def __init__(
+        self, task: Task, method: Method, estimator: Estimator, horizon: int, window: int, meta_batch: int, seed: int
+    ) -> None:
+        super().__init__(task, method, meta_batch, seed)
+        estimator.check(method, horizon, window)
+        self.method, self.estimator, self.horizon, self.window = method, estimator, horizon, window
+        self.runs: list[Run] = []
+
+    def __call__(self) -> Gradient:
+        fresh = not self.runs
+        self.batches += fresh
+        waiting: list[Any] = self.draws(self.task.rows_at_once) if fresh else self.runs
+        self.runs, sums = [], []
+        while waiting:
+            total, run = self.advance(self.begin(waiting.pop(0)) if fresh else waiting.pop(0))
+            sums.append(total)
+            self.runs += [run] if run.step < self.horizon else []
+        return self.mean(sums)
+
+    def begin(self, draws: Draws) -> Run:
+        return self.method.begin(self.task, self.task.sample(draws, "train"), self.horizon)
+
+    def advance(self, run: Run) -> tuple[Gradient, Run]:
+        """The sum of one window's meta-gradients over the run's problems."""
+        surrogate = self.estimator(self.task, self.method, run, min(self.window, self.horizon - run.step))
+        values: Gradients = [None] * len(self.parameters)
+        if live := [pair for pair in zip(surrogate.params, surrogate.cotangents, strict=True) if pair[0].requires_grad]:
+            params, cotangents = zip(*live, strict=True)
+            values = list(torch.autograd.grad(params, self.parameters, cotangents, allow_unused=True))
+        return Gradient(surrogate.loss.detach().sum(), values), surrogate.after.detach()
+
+    def abandon(self) -> None:
+        self.runs = []
+
+    def state(self) -> dict[str, Any]:
+        runs = [{"state": run.state[:-1], "buffers": run.buffers, "step": run.step} for run in self.runs]
+        return super().state() | {"runs": runs}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.runs = [
+            Run(
+                self.task.sample(draws, "train"),
+                State._make([*run["state"], self.task.layout]),
+                run["buffers"],
+                run["step"],
+            )
+            for draws, run in zip(self.draws(self.task.rows_at_once), state["runs"], strict=False)
+        ]
+
+
+class LearnerLosses(Source):
+    def __init__(self, task: Episodes, learner: Learner, meta_batch: int, seed: int) -> None:
+        super().__init__(task, learner, meta_batch, seed)
+        task.check("train", learner.train_size(task))
+        self.episodes, self.learner = task, learner
+
+    def __call__(self) -> Gradient:
+        self.batches += 1
+        sums = []
+        for draws in self.draws(at_once=1):
+            loss = self.learner.loss(self.episodes, draws)
+            sums.append(Gradient(loss.detach(), list(torch.autograd.grad(loss, self.parameters, allow_unused=True))))
+        return self.mean(sums)

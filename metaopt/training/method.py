@@ -1,0 +1,84 @@
+"""A method: a start, and a rule that goes on from it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metaopt.optimizers.base import Rule
+from metaopt.tasks.base import Problems, Task
+from metaopt.tasks.episodes import Episodes
+from metaopt.tasks.solver import Grid, Outcome, Solver
+from metaopt.tasks.surfaces import Surface
+from metaopt.training.start import Start
+from metaopt.training.unroll import Run, Step, unroll
+
+
+def describe_rule(rule: Rule) -> dict[str, Any]:
+    arguments = rule.arguments()
+    if "rules" in arguments:
+        arguments["rules"] = {pattern: describe_rule(part) for pattern, part in arguments["rules"].items()}
+    return {"name": rule.name, **arguments}
+
+
+class Method(Solver):
+    """MAML is `Method(SGD(lr=0.05), Start(learned=True))`; a learned optimizer is `Method(CoordinatewiseLSTM())`."""
+
+    def __init__(self, rule: Rule, start: Start | None = None) -> None:
+        super().__init__()
+        self.rule, self.start, self.name = rule, start or Start(), rule.name
+        self.tunable = rule.tunable and not rule.learn
+
+    def bind(self, task: Task, seed: int = 0) -> None:
+        self.layout = task.layout
+        self.rule.bind(task.layout)
+        self.start.bind(task, seed)
+        self.to(task.device, task.dtype)
+        self.rule.init(torch.zeros(1, task.layout.size, device="meta"), task.layout, horizon=1)  # It may refuse.
+
+    def describe(self) -> dict[str, Any]:
+        return {"rule": describe_rule(self.rule), "start": self.start.arguments(), "layout": self.layout.shapes}
+
+    def begin(self, task: Task, problems: Problems, horizon: int, rule: Rule | None = None, copies: int = 1) -> Run:
+        params, buffers = self.start(task, problems)
+        if copies > 1:
+            params = params.repeat_interleave(copies, 0)
+            buffers = {name: x.repeat_interleave(copies, 0) for name, x in buffers.items()}
+        return Run(problems, (rule or self.rule).init(params, task.layout, horizon), buffers, 0)
+
+    def steps(self, task: Task, rule: Rule, run: Run, steps: int) -> Iterator[Step]:
+        return unroll(task, rule, run, steps)
+
+    def solve(self, task: Task, problems: Problems, steps: int, grid: Grid, detailed: bool) -> Outcome:
+        columns = {name: [[setting[name]] for setting in grid] * len(problems.draws) for name in grid[0]}
+        rule = self.rule.replace(
+            **{k: torch.tensor(x, dtype=task.dtype, device=task.device) for k, x in columns.items()}
+        )
+        run = self.begin(task, problems, steps, rule, copies=len(grid))
+        curves, losses = defaultdict[str, list[Tensor]](list), []
+
+        def record() -> None:
+            for name, value in _watched(task, rule, run).items() if detailed else ():
+                curves[name].append(value)
+
+        record()
+        for step in self.steps(task, rule, run, steps):
+            run = step.after
+            losses.append(step.loss)
+            record()
+        solution = rule.solution(run.state)
+        curves["loss"] = [*losses, task.loss(solution, run.buffers, task.batch(problems, steps))[0]]
+        metrics = task.metrics(solution, run.buffers, problems) | rule.observe(run.state)
+        metrics["mean_loss"] = torch.stack(losses or curves["loss"]).mean(0)
+        return Outcome(metrics, {name: torch.stack(values, 1) for name, values in curves.items() if detailed})
+
+
+def _watched(task: Task, rule: Rule, run: Run) -> dict[str, Tensor]:
+    figures = rule.trace(run.state) if run.step else {}
+    if isinstance(task, Episodes):
+        figures["accuracy"] = task.metrics(rule.solution(run.state), run.buffers, run.problems)["accuracy"]
+    if isinstance(task, Surface):
+        figures["x"], figures["y"] = rule.solution(run.state).unbind(1)
+    return figures

@@ -1,0 +1,237 @@
+"""The outer loop: meta-updates, validation and checkpoints."""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import pydantic
+import torch
+from rich.progress import Progress
+
+from metaopt.arguments import STRICT, Count, NonNegative, Positive, Whole
+from metaopt.console import console
+from metaopt.draws import key_of, seeded
+from metaopt.errors import UserError
+from metaopt.files import append
+from metaopt.learners.base import Learner
+from metaopt.optimizers.base import Rule
+from metaopt.tasks.base import Task
+from metaopt.tasks.episodes import Episodes
+from metaopt.tasks.solver import Solver
+from metaopt.training import checkpoints, ranks
+from metaopt.training.estimators import Estimator, Truncated
+from metaopt.training.evaluation import Exam, plain
+from metaopt.training.gradients import LearnerLosses, Source, Unrolls
+from metaopt.training.interrupts import deferred_interrupts
+from metaopt.training.meta_step import MetaStep
+from metaopt.training.method import Method
+
+MOST_SKIPS_IN_A_ROW = 20
+Log = Callable[[dict[str, Any]], None]
+
+
+@dataclass
+class Standing:
+    """How far training has come."""
+
+    status: Literal["running", "finished", "diverged", "interrupted"] = "running"
+    updates: int = 0
+    seconds: float = 0.0
+    validation: float | None = None  # The best so far.
+    last_validation: float | None = None
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    logged_bytes: int = 0
+    unlogged: list[tuple[float, float]] = field(default_factory=list)  # Losses and gradient norms.
+
+
+@pydantic.dataclasses.dataclass(config=STRICT, kw_only=True, frozen=True)
+class Trainer:
+    """Training ends at `updates` or `minutes`, whichever comes first, and the meta-optimizer's decay follows that.
+
+    A problem lasts `horizon` steps, and each meta-update covers `unroll` of them, by default all. Validation runs
+    `validation_tasks` problems of their own split for `validation_steps`, by default the horizon. A learned start's
+    rate is `start_rate` times the meta-optimizer's.
+    """
+
+    updates: Whole | None = None
+    minutes: Positive | None = None
+    horizon: Count = 100
+    unroll: Count | None = None
+    meta_batch: Count = 1
+    start_rate: NonNegative = 1.0
+    validate_every: Count = 500
+    validation_tasks: Count = 8
+    validation_steps: Whole | None = None
+    log_every: Count = 50
+    save_seconds: NonNegative = 30.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.updates is None and self.minutes is None:
+            raise UserError("Training needs a budget. Set trainer.updates or trainer.minutes.")
+
+    def source(self, task: Task, model: Solver, estimator: Estimator | None = None) -> Source:
+        with seeded(key_of(self.seed, "bind"), task.device):
+            model.bind(task, self.seed)
+        if isinstance(model, Learner):
+            return LearnerLosses(cast(Episodes, task), model, self.meta_batch, self.seed)
+        window = self.unroll or self.horizon
+        return Unrolls(
+            task, cast(Method, model), estimator or Truncated(), self.horizon, window, self.meta_batch, self.seed
+        )
+
+    def fit(
+        self,
+        task: Task,
+        model: Solver,
+        meta_optimizer: Rule,
+        folder: str | Path,
+        estimator: Estimator | None = None,
+        log: Log = lambda metrics: None,
+        origin: dict[str, Any] | None = None,
+    ) -> Standing:
+        """Trains `model` in place, going on from the folder's `last.safetensors` if there is one.
+
+        `best.safetensors` holds the weights that validated best. `origin` is plain data to keep in the checkpoints.
+        """
+        return _Training(
+            self, self.source(task, model, estimator), model, meta_optimizer, Path(folder), log, origin
+        ).run()
+
+
+class _Training:
+    def __init__(
+        self, plan: Trainer, source: Source, model: Solver, rule: Rule, folder: Path, log: Log, origin: Any
+    ) -> None:
+        self.plan, self.source, self.model, self.folder, self.log, self.origin = (
+            plan,
+            source,
+            model,
+            folder,
+            log,
+            origin,
+        )
+        self.step, self.standing = MetaStep(model, rule, plan.start_rate), Standing()
+        steps = plan.horizon if plan.validation_steps is None else plan.validation_steps
+        self.exam = Exam(source.task, "validation", plan.validation_tasks, steps, purpose="validate")
+        self.writes = ranks.index() == 0
+
+    def run(self) -> Standing:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._restore()
+        now, plan = self.standing, self.plan
+        began, saved = time.monotonic() - now.seconds, now.seconds
+        with (
+            deferred_interrupts() as interrupted,
+            Progress(console=console, transient=True, disable=not (self.writes and console.is_terminal)) as bar,
+        ):
+            shown = bar.add_task("Training", total=1)
+            while now.status == "running":
+                if self._progress() < 1:
+                    self._update()
+                now.seconds, asked = self._agreed(time.monotonic() - began, interrupted.is_set())
+                if now.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW:
+                    now.status = "diverged"
+                elif self._progress() >= 1:
+                    now.status = "finished"
+                self._report()
+                bar.update(shown, completed=self._progress(), description=self._caption())
+                if asked or now.status != "running" or now.seconds - saved >= plan.save_seconds:
+                    self._save()
+                    saved = now.seconds
+                if asked and now.status == "running":
+                    now.status = "interrupted"
+        return now
+
+    def _progress(self) -> float:
+        now, plan = self.standing, self.plan
+        if plan.updates == 0 or not self.source.parameters:
+            return 1.0
+        return max(now.updates / (plan.updates or math.inf), now.seconds / (60 * (plan.minutes or math.inf)))
+
+    def _agreed(self, seconds: float, asked: bool) -> tuple[float, bool]:
+        """Ranks must stop, and decay their rates, together."""
+        if ranks.count() == 1:
+            return seconds, asked
+        ranks.average([both := torch.tensor([seconds, asked], device=self.source.task.device)])
+        return both[0].item(), bool(both[1])
+
+    def _update(self) -> None:
+        now = self.standing
+        with seeded(key_of(self.plan.seed, "update", now.updates, ranks.index()), self.source.task.device):
+            loss, norm = self.step(self.source(), self._progress())
+        now.updates += 1
+        if math.isfinite(loss + norm):
+            now.skipped_in_a_row = 0
+            now.unlogged.append((loss, norm))
+        else:
+            now.skipped, now.skipped_in_a_row = now.skipped + 1, now.skipped_in_a_row + 1
+            self.source.abandon()
+
+    def _report(self) -> None:
+        now = self.standing
+        validating = now.status != "running" or now.updates % self.plan.validate_every == 0
+        if not validating and now.updates % self.plan.log_every:
+            return
+        means = [sum(column) / len(column) for column in zip(*now.unlogged, strict=True)] or [None, None]
+        metrics = {
+            "update": now.updates,
+            "seconds": round(now.seconds, 3),
+            "meta_loss": means[0],
+            "grad_norm": means[1],
+        }
+        metrics |= {"lr": self.step.rate, "skipped": now.skipped}
+        now.unlogged = []
+        if validating:
+            metrics["validation"] = self._validate()
+        if self.writes:
+            now.logged_bytes = append(self.folder / "metrics.jsonl", json.dumps(metrics) + "\n", at=now.logged_bytes)
+            self.log(metrics)
+
+    def _validate(self) -> float | None:
+        now = self.standing
+        now.last_validation = value = ranks.gather(plain(self.exam.validate(self.model)))[0]
+        if value is not None and self._finite() and (now.validation is None or value < now.validation):
+            now.validation = value
+            if self.writes:
+                contents = {"origin": self.origin, "updates": now.updates, "validation": value}
+                checkpoints.save(self.folder / "best.safetensors", self.model, **contents)
+        if now.status == "finished" and now.validation is None:
+            now.status = "diverged"
+        if self.writes and not console.is_terminal:
+            console.print(f"{self._caption()}, {now.seconds:.0f} s")
+        return value
+
+    def _caption(self) -> str:
+        value = self.standing.last_validation
+        return f"Update {self.standing.updates}" + ("" if value is None else f", validation {value:.4g}")
+
+    def _finite(self) -> bool:
+        return all(x.isfinite().all() for x in self.model.state_dict().values())
+
+    def _save(self) -> None:
+        resume = {
+            "standing": asdict(self.standing),
+            "step": self.step.state(),
+            "ranks": ranks.gather(self.source.state()),
+        }
+        if self.writes and self._finite():
+            checkpoints.save(self.folder / "last.safetensors", self.model, origin=self.origin, resume=resume)
+
+    def _restore(self) -> None:
+        if (path := self.folder / "last.safetensors").exists():
+            checkpoint = checkpoints.Checkpoint.read(path, self.source.task.device)
+            resume = checkpoint.contents.get("resume")
+            if not resume or len(resume["ranks"]) != ranks.count():
+                raise UserError(
+                    f"{path} cannot go on with {ranks.count()} process(es). Launch it as it was first launched."
+                )
+            checkpoint.fill(self.model)
+            self.standing = Standing(**resume["standing"])
+            self.step.restore(resume["step"])
+            self.source.restore(resume["ranks"][ranks.index()])

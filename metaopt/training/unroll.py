@@ -1,0 +1,40 @@
+"""The one inner loop, shared by meta-training, tuning and evaluation."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from metaopt.optimizees.optimizee import Buffers
+from metaopt.optimizers.base import Rule, State
+from metaopt.tasks.base import Problems, Task
+
+
+class Run(NamedTuple):
+    """Problems part of the way through being optimized."""
+
+    problems: Problems
+    state: State
+    buffers: Buffers
+    step: int
+
+    def detach(self) -> "Run":
+        return self._replace(state=self.state.map(Tensor.detach))
+
+
+class Step(NamedTuple):
+    params: Tensor  # Before the step.
+    loss: Tensor  # At `params`.
+    grad: Tensor
+    after: Run
+
+
+def unroll(task: Task, rule: Rule, run: Run, steps: int, second_order: bool = False) -> Iterator[Step]:
+    """The rule's inputs are detached, unless `second_order` keeps their dependence on the weights."""
+    for step in range(run.step, run.step + steps):
+        params = run.state.params
+        at = params, run.buffers, task.batch(run.problems, step), second_order
+        loss, grad, buffers = task.gradient(*at)
+        run = Run(run.problems, rule.forward(run.state, grad, loss, partial(task.hessian, *at)), buffers, step + 1)
+        yield Step(params, loss, grad, run)
