@@ -24,6 +24,7 @@ from metaopt.kernels.simd import (
     load_half_at,
     multiply_add,
     parallel,
+    prefetch,
     sigmoid,
     splat,
     store,
@@ -89,9 +90,21 @@ def _scatter(tile: Array, matrix: Array, first: int) -> None:
                 matrix[row, first + lane] = tile[row, lane]
 
 
+@inlined
+def _fetch(upcoming: tuple[Array, Array, int], row: int) -> None:
+    """Asks for a row of the next tile's old state, and of this tile's new one."""
+    old, new, first = upcoming
+    for end in HALF - 1, LANES - 1:
+        prefetch(old, row * old.shape[1] + first + LANES + end)
+        prefetch(new, row * old.shape[1] + first + end)
+
+
 @compiled
-def _forward(weights: Array, sizes: Sizes, state: Array, frames: Array) -> None:
-    """Advances a tile's state in place. Its inputs are the first rows of the first frame."""
+def _forward(weights: Array, sizes: Sizes, state: Array, frames: Array, upcoming: tuple[Array, Array, int]) -> None:
+    """Advances a tile's state in place. Its inputs are the first rows of the first frame.
+
+    A state has more rows than a CPU's own prefetcher can follow, so they are fetched here, between the products.
+    """
     _, width, layers, _ = sizes
     for layer in range(layers):
         start, inputs = _layer(sizes, layer)
@@ -103,6 +116,8 @@ def _forward(weights: Array, sizes: Sizes, state: Array, frames: Array) -> None:
         store(operands, inputs + width, splat(1))
         columns = inputs + width + 1
         for row in range(0, 4 * width, 4):
+            _fetch(upcoming, 2 * layer * width + row // 2)
+            _fetch(upcoming, 2 * layer * width + row // 2 + 1)
             sums = _four_dots(weights, start + row * columns, columns, 1, operands, columns)
             for k in range(4):
                 store(gates, row + k, sums[k])
@@ -229,7 +244,7 @@ def _replay_tile(
     _gather(hidden, first, state)
     for step in range(len(tape)):
         _gather(inputs[step], first, tape[step, 0])
-        _forward(weights, sizes, state, tape[step])
+        _forward(weights, sizes, state, tape[step], (hidden, hidden, first))
     for row in range(len(state)):
         store(state, row, splat(0))
     _gather(d_hidden, first, state)
@@ -255,7 +270,7 @@ def _step(weights: Array, sizes: Sizes, inputs: Array, hidden: Array, out: Array
         for tile in range(thread * tiles // threads, (thread + 1) * tiles // threads):
             _gather(inputs, tile * LANES, frames[0])
             _gather(hidden, tile * LANES, state)
-            _forward(weights, shape, state, frames)
+            _forward(weights, shape, state, frames, (hidden, new, tile * LANES))
             _head(weights, shape, state, tile_out)
             _scatter(state, new, tile * LANES)
             _scatter(tile_out, out, tile * LANES)

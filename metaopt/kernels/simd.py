@@ -67,6 +67,22 @@ def store_at(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.void(array, types.intp, vector), emit
 
 
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Asks for a cache line without waiting for it. It is only a hint, so the offset may lie outside the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, number = _address(context, builder, signature, args, _VectorType(HALF)), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
+        for_reading, to_level_two, of_data = number(0), number(2), number(1)
+        builder.call(
+            builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind),
+            [address, for_reading, to_level_two, of_data],
+        )
+
+    return types.void(array, types.intp), emit
+
+
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: _VectorType) -> Any:
     if kind == wanted:
         return value
