@@ -45,6 +45,12 @@ def atomic(path: Path) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
 
 
+def remove_scratch(folder: Path) -> None:
+    """Removes what killed writers left. Nobody else may be writing in the folder."""
+    for scratch in folder.rglob(f".{'[0-9a-f]' * 32}.*"):
+        scratch.unlink()
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

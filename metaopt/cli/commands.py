@@ -1,6 +1,7 @@
 """`train`, `evaluate` and `compare`. Each checks its whole config when it is made, before any work."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,21 +29,20 @@ class Command:
         self.solvers: dict[str, Solver] = {}
         self.tuned: list[str] = []
 
-    def run(self, folder: Path, log: Log, origin: Section) -> tuple[Section, Comparison]:
-        """The fields of the result, and the scores."""
-        exam = Exam(self.task, "validation", self.evaluation.tuning_tasks, self.evaluation.steps, purpose="validate")
-        validation = (
-            exam.validate(next(iter(self.solvers.values()))) if len(self.solvers) == 1 and not self.tuned else None
-        )
-        return {"status": "finished", "validation": validation}, self.score()
+    def run(self, folder: Path, log: Log, origin: Section, result: Section) -> Comparison:
+        """Fills in `result` as it goes, so that an interruption keeps what is known, and returns the scores."""
+        result["status"] = "finished"
+        if len(self.solvers) == 1 and not self.tuned:
+            settings = self.evaluation
+            exam = Exam(self.task, "validation", settings.tuning_tasks, settings.steps, purpose="validate")
+            validation = exam.validate(*self.solvers.values())
+            result |= {"validation": validation} if math.isfinite(validation) else {"status": "diverged"}
+        return self.score()
 
     def enter(self, label: str, solver: Solver, tuned: bool = False) -> None:
         solver.bind(self.task, self.general.seed)
-        options = [
-            label,
-            f"{label} (tuned)" if tuned else label,
-            *(f"{label} ({n})" for n in range(2, len(self.solvers) + 2)),
-        ]
+        options = [label, f"{label} (tuned)" if tuned else label]
+        options += [f"{label} ({n})" for n in range(2, len(self.solvers) + 2)]
         label = next(option for option in options if option not in self.solvers)
         self.solvers[label] = solver
         self.tuned += [label] if tuned else []
@@ -111,32 +111,30 @@ class Train(Command):
         MetaStep(self.model, self.meta_optimizer)
         self.enter(self.label, self.model)
         self.enter_rivals(self.evaluation.baselines, getattr(self.model, "start", Start()))
-        self.pretrain: Callable[[Path, Log], Standing] | None = None
+        self.pretrain: Callable[[Path, Log, Section], Standing] | None = None
         if general.init_from:
             Checkpoint.read(general.init_from).fill(self.model)
         elif isinstance(self.model, Method) and self.model.start.pretrained:
             self._plan_pretraining(self.model.start)
 
-    def run(self, folder: Path, log: Log, origin: Section) -> tuple[Section, Comparison]:
-        before = self.pretrain(folder / "pretraining", log) if self.pretrain else Standing("finished")
+    def run(self, folder: Path, log: Log, origin: Section, result: Section) -> Comparison:
+        before = Standing("finished")
+        if self.pretrain:
+            before = self.pretrain(folder / "pretraining", log, origin)
+            result["pretraining"] = {"updates": before.updates, "seconds": round(before.seconds, 3)}
         standing = Standing(before.status)
         if before.status == "finished":
             if not self.learns:
                 console.print(f"{self.label} has nothing to meta-learn, so it is scored as it is.")
             origin = origin | {"label": self.label}
             standing = self.trainer.fit(self.task, self.model, self.meta_optimizer, folder, self.estimator, log, origin)
-        fields = {
-            name: getattr(standing, name) for name in ("status", "updates", "validation", "last_validation", "skipped")
-        }
-        fields["train_seconds"] = round(before.seconds + standing.seconds, 3)
-        fields |= (
-            {"pretraining": {"updates": before.updates, "seconds": round(before.seconds, 3)}} if self.pretrain else {}
-        )
-        if standing.status != "finished":
-            return fields, Comparison()
-        if ranks.index() == 0:
-            Checkpoint.read(folder).fill(self.model)
-        return fields, self.score()
+        for name in "status", "updates", "validation", "last_validation", "skipped":
+            result[name] = getattr(standing, name)
+        result["train_seconds"] = round(before.seconds + standing.seconds, 3)
+        if standing.status != "finished" or ranks.index():
+            return Comparison()
+        Checkpoint.read(folder).fill(self.model)
+        return self.score()
 
     def _plan_pretraining(self, start: Start) -> None:
         with checking("pretraining"):
@@ -158,15 +156,15 @@ class Train(Command):
         if self.learns and whole.minutes:
             self.trainer = dataclasses.replace(whole, minutes=whole.minutes * (1 - share))
 
-        def pretrain(folder: Path, log: Log) -> Standing:
+        def pretrain(folder: Path, log: Log, origin: Section) -> Standing:
+            def log_apart(metrics: Section) -> None:
+                log({f"pretraining/{name}": value for name, value in metrics.items()})
+
             console.print("Pre-training the start.")
-            standing = trainer.fit(
-                self.task, learner, rule, folder, log=lambda line: log({f"pretraining/{k}": x for k, x in line.items()})
-            )
+            standing = trainer.fit(self.task, learner, rule, folder, log=log_apart, origin=origin)
             if standing.status == "finished":
-                start.adopt(
-                    ranks.gather(Checkpoint.read(folder).model(self.task) if ranks.index() == 0 else None)[0].embedding
-                )
+                best: Any = Checkpoint.read(folder).model(self.task) if ranks.index() == 0 else None
+                start.adopt(ranks.gather(best)[0].embedding)
             return standing
 
         self.pretrain = pretrain

@@ -3,9 +3,11 @@
 import argparse
 import difflib
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import hydra
@@ -24,6 +26,18 @@ HAND_DESIGNED = (
     *("swats", "local_swats", "newton", "lion", "muon", "schedule_free"),
 )
 CHOICES = (*GROUPS, "meta_optimizer")
+_MULTIRUN = "-m", "--multirun"
+_VALUED_FLAGS = "--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--config-name", "-cn", "--info", "-i"
+_FLAGS = (*_MULTIRUN, *_VALUED_FLAGS, "--resolve", "--hydra-help")
+_MAY_IMPORT = re.compile(r"_target_|\$|\\|^~|\bhydra[./@=]|(optimizers|baselines)\b.*\.", re.DOTALL)
+_HARMLESS = re.compile(r"hydra(/launcher|/sweeper|\.mode)=\w+|hydra\.(launcher|sweeper)\.\w+=-?\d+")
+_ENGINES = {
+    "joblib": "joblib",
+    "optuna": "optuna",
+    "ray": "ray",
+    "submitit_local": "submitit",
+    "submitit_slurm": "submitit",
+}
 
 
 def prepare() -> None:
@@ -44,10 +58,12 @@ class CommandLine:
     @classmethod
     def parse(cls, command: str, arguments: list[str]) -> "CommandLine":
         """Hydra wants its overrides in one piece, so flags are moved in front of them."""
-        valued = {"--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--config-name", "-cn", "--info", "-i"}
         flags, overrides = list[str](), list[str]()
         for before, argument in zip(["", *arguments], arguments, strict=False):
-            (flags if argument.startswith("-") or before in valued else overrides).append(argument)
+            valued = before in _VALUED_FLAGS and "=" not in argument
+            (flags if argument.startswith("-") or valued else overrides).append(argument)
+            if argument.startswith("-") and key_in(argument) not in _FLAGS:
+                raise UserError(f"There is no flag '{argument}'. Write settings as key=value, or see metaopt --help.")
         return cls(command, arguments, flags, [_quoted_if_path(override) for override in overrides])
 
     @property
@@ -56,7 +72,20 @@ class CommandLine:
 
     @property
     def multirun(self) -> bool:
-        return bool({"-m", "--multirun"} & set(self.flags)) or self.get("hydra.mode") == "MULTIRUN"
+        return bool({*_MULTIRUN} & {*self.flags}) or self.get("hydra.mode") == "MULTIRUN"
+
+    @property
+    def other_flags(self) -> list[str]:
+        return [flag for flag in self.flags if flag not in _MULTIRUN]
+
+    @property
+    def never_stored(self) -> list[str]:
+        """The arguments that could make Hydra import something. They count only when they are typed."""
+        return [*(x for x in self.overrides if _MAY_IMPORT.search(x) and not _HARMLESS.fullmatch(x)), *self.other_flags]
+
+    def to_resume(self, folder: Path) -> str:
+        line = self.parse(self.command, self.typed).without("resume", "run_dir")
+        return "Go on with: " + shlex.join(["metaopt", self.command, f"resume={folder}", *line.never_stored])
 
     def parsed(self) -> list[Override]:
         try:
@@ -79,6 +108,9 @@ class CommandLine:
     def plus(self, before: list[str], after: list[str]) -> "CommandLine":
         return replace(self, overrides=[*before, *self.overrides, *after])
 
+    def without(self, *keys: str) -> "CommandLine":
+        return replace(self, overrides=[x for x in self.overrides if key_in(x) not in keys])
+
     def skeleton(self) -> dict[str, Any]:
         """The unresolved config that its choices of groups give."""
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -89,6 +121,10 @@ class CommandLine:
         with hydra.initialize_config_module("metaopt_configs", version_base="1.3"):
             config: Any = OmegaConf.to_container(hydra.compose("config", choices))
         return config
+
+
+def key_in(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
 
 
 def quoted(text: object) -> str:
@@ -110,10 +146,13 @@ def explained(line: CommandLine) -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        if group.startswith("hydra/") and (extra := _ENGINES.get(name)):
+            raise UserError(
+                f"{extra} is not installed. In metaopt's checkout, run: pip install '.[{extra}]'"
+            ) from error
         known = [option for option in error.options or () if option[0] != "_"]
-        remedy = (
-            f"{_guess(name, known)}Choose from: {', '.join(known)}." if known else "Add its folder with --config-dir."
-        )
+        choice = f"{_guess(name, known)}Choose from: {', '.join(known)}. " if known else ""
+        remedy = f"{choice}For a config of your own, add its folder with --config-dir."
         raise UserError(f"There is no {group or 'config'} '{name}'. {remedy}") from error
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no default. Set it: {error.full_key}=...") from error
@@ -128,6 +167,8 @@ def explained(line: CommandLine) -> Iterator[None]:
 
 
 def _unknown_key(key: str, config: dict[str, Any]) -> str:
+    if key.startswith("hydra."):
+        return f"There is no key '{key}' in this config. Add --cfg hydra to list Hydra's keys."
     known, section = list(flattened(config)), key.rpartition(".")[0]
     near = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
     remedy = f"{section} has: {', '.join(near)}." if section and near else "Add --cfg job to list the keys."

@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 import subprocess
+import traceback
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
@@ -18,15 +19,15 @@ from metaopt.cli.building import Section, build_device, build_task, checking
 from metaopt.cli.commands import COMMANDS, Command
 from metaopt.cli.composing import CHOICES, CommandLine, prepare
 from metaopt.cli.settings import General, WandbSettings
+from metaopt.cli.stored import STORED
 from metaopt.console import console
 from metaopt.errors import UserError
+from metaopt.interrupts import terminating_gently
 from metaopt.kernels.backend import backend
 from metaopt.reporting.loggers import Logger, WandbLogger
 from metaopt.reporting.plots import draw
 from metaopt.reporting.tables import print_scores
 from metaopt.training import ranks
-from metaopt.training.evaluation import plain
-from metaopt.training.interrupts import terminating_gently
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory. Lower trainer.meta_batch, trainer.unroll, task.queries or task.image_size, "
@@ -45,9 +46,10 @@ def run_job(line: CommandLine, composed: DictConfig) -> Section:
             return job.run()
     except Exception as error:
         failure = UserError(_OUT_OF_MEMORY) if isinstance(error, torch.OutOfMemoryError) else error
-        if not job.swept:
+        if not job.swept or isinstance(failure, run_folder.Clash):
             raise failure from error.__cause__
-        console.print(f"Job {hydra.job.num} failed: {failure}")
+        cause = failure if isinstance(failure, UserError) else traceback.format_exc()
+        console.print(f"Job {hydra.job.num} failed: {cause}")
         return job.record_refusal(failure)
 
 
@@ -60,7 +62,8 @@ class _Job:
         self.folder = Path(hydra.runtime.output_dir if self.swept else self.general.run_dir or run_folder.fresh_name())
         self.folder = self.folder.expanduser()
         choices = {group: name for group in CHOICES if (name := hydra.runtime.choices.get(group))}
-        self.record = {"command": line.command, "choices": choices, "config": config, "data": None}
+        self.record: Section = {"command": line.command, "choices": choices, "config": config, "data": None}
+        self.record["typed"] = shlex.join(["metaopt", line.command, *self._arguments(hydra)])
         self.result: Section = {"command": line.command, "status": "failed", "updates": 0, "train_seconds": 0.0}
         self.result |= {"validation": None, "scores": {}}
 
@@ -77,7 +80,9 @@ class _Job:
             command = COMMANDS[self.line.command](self.config, self.general, task)
             ranks.gather(None)  # No rank may find the folder claimed by the first.
             if ranks.index():
-                return self.result | command.run(self.folder, lambda metrics: None, {})[0]
+                origin = ranks.gather({})[0]
+                command.run(self.folder, lambda metrics: None, origin, self.result)
+                return self.result
             self._logger_arguments()
             with run_folder.claimed(self.folder, self.record) as record:
                 return self._run_in_folder(command, record, device)
@@ -89,13 +94,20 @@ class _Job:
                 run_folder.write_json(self.folder / "result.json", self.result | {"error": str(error)})
         return self.result
 
+    def _arguments(self, hydra: Any) -> list[str]:
+        """Those that run this job alone."""
+        if not self.swept:
+            return self.line.typed
+        overrides: Any = OmegaConf.to_container(hydra.overrides.task)
+        return [*(x for x in overrides if x != STORED), *self.line.other_flags]
+
     def _earlier_result(self) -> Section | None:
         if not ((self.swept or self.general.resume) and (self.folder / "run.json").exists()):
             run_folder.check_unused(self.folder)
             return None
         run_folder.check_same(self.folder, run_folder.read_record(self.folder), self.record)
         if (path := self.folder / "result.json").exists():
-            result = run_folder.read_json(path, "status", "validation", "scores")
+            result = run_folder.read_json(path, status=str, validation=int | float | None, scores=dict)
             if result["status"] in ("finished", "diverged"):
                 console.print(f"{self.folder} has already ended: {result['status']}.")
                 self._show(result)
@@ -107,29 +119,26 @@ class _Job:
         arguments = self._logger_arguments()
         logger = Logger() if arguments is None else WandbLogger(self.folder, self.config, record["id"], **arguments)
         result, pictures = self.result, list[Path]()
-        result["provenance"] = _provenance(self.line, device, record["data"])
+        result["provenance"] = _provenance(record.get("typed", self.record["typed"]), device, record["data"])
         try:
-            fields, comparison = command.run(
-                self.folder, logger.log, {key: record[key] for key in ("choices", "config")}
-            )
+            origin = ranks.gather({key: record[key] for key in ("choices", "config")})[0]
+            comparison = command.run(self.folder, logger.log, origin, result)
             if comparison.scores:
                 run_folder.write_json(self.folder / "details.json", comparison.details, indent=None)
-            result |= fields | {"scores": comparison.scores}
-            result["validation"] = None if result["validation"] is None else plain(result["validation"])
+            result["scores"] = comparison.scores
             pictures = draw(self.folder) if result["status"] != "interrupted" else []
             run_folder.write_json(self.folder / "result.json", result)
         except BaseException as error:
-            result |= (
-                {"status": "failed", "error": str(error)} if isinstance(error, Exception) else {"status": "interrupted"}
-            )
+            failed = isinstance(error, Exception)
+            result |= {"status": "failed", "error": str(error)} if failed else {"status": "interrupted"}
             with contextlib.suppress(UserError):  # The disk may be what failed.
                 run_folder.write_json(self.folder / "result.json", result)
-            if result["status"] == "failed":
+            if not isinstance(error, KeyboardInterrupt):  # Submitit requeues a job by the status of its SystemExit.
                 raise
         finally:
             logger.close(result, [*pictures, *self.folder.glob("best.safetensors")])
         if result["status"] == "interrupted":
-            raise KeyboardInterrupt(f"Go on with: metaopt {self.line.command} resume={shlex.quote(str(self.folder))}")
+            raise KeyboardInterrupt(self.line.to_resume(self.folder))
         self._show(result)
         return result
 
@@ -143,16 +152,16 @@ class _Job:
 
     def _show(self, result: Section) -> None:
         if result["status"] == "diverged":
-            console.print(
-                "Training diverged. Lower meta_optimizer.lr or optimizer.lr, or set meta_optimizer.clip_norm."
-            )
+            trained = "meta_optimizer.lr or optimizer.lr, or set meta_optimizer.clip_norm"
+            remedy = trained if self.line.command == "train" else "the optimizer's lr or evaluation.steps"
+            console.print(f"{self.folder} diverged. Lower {remedy}.")
         if not self.swept:
             if result["scores"]:
                 print_scores(result["scores"])
             print(f"Results: {self.folder}")
 
 
-def _provenance(line: CommandLine, device: torch.device, data: str | None) -> Section:
+def _provenance(command: str, device: torch.device, data: str | None) -> Section:
     """The commit is that of the folder in which the command was typed."""
     commit = None
     with contextlib.suppress(OSError):
@@ -160,7 +169,7 @@ def _provenance(line: CommandLine, device: torch.device, data: str | None) -> Se
         commit = subprocess.run(described, capture_output=True, text=True, check=False).stdout.strip() or None
     cpu = f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
     return {
-        "command": shlex.join(["metaopt", line.command, *line.typed]),
+        "command": command,
         "versions": {"python": python_version()}
         | {name: version(name) for name in ("metaopt", "torch", "numba", "hydra-core")},
         "commit": commit,

@@ -1,9 +1,8 @@
 """Hands a command line to Hydra, as one job or as a sweep."""
 
+import math
 import os
 import sys
-from functools import partial
-from typing import Any
 from unittest.mock import patch
 
 import hydra
@@ -11,34 +10,47 @@ from omegaconf import DictConfig
 
 from metaopt.cli.composing import CommandLine, explained, prepare
 from metaopt.cli.stored import with_stored
-from metaopt.cli.sweeps import sweeping
+from metaopt.cli.sweeps import conclude, sweep_folder, sweeping
+from metaopt.interrupts import terminating_gently
 
 
 def launch(command: str, arguments: list[str]) -> int:
     """Returns the exit status."""
     prepare()
-    line, statuses = CommandLine.parse(command, arguments), list[str]()
-    with sweeping(line, statuses) as sweep:
-        line = sweep or line
-        with explained(line):
-            line = with_stored(line)
-            job = partial(_job, line, statuses)
-
-            @hydra.main("pkg://metaopt_configs", "config", version_base="1.3")
-            def run(config: DictConfig) -> Any:
-                return job(config)
-
-            # Hydra reads its arguments from sys.argv, and lets errors through only under this variable.
-            with patch.object(sys, "argv", ["metaopt", *line.arguments]), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
-                run()
-    return int("failed" in statuses or (statuses == ["diverged"] and not sweep))
+    line = CommandLine.parse(command, arguments)
+    with terminating_gently():
+        if (folder := sweep_folder(line)) is None:
+            return int(any(status != "finished" for status in _run(line)))
+        with sweeping(line, folder) as whole:
+            _run(whole)
+    return conclude(folder)
 
 
-def _job(line: CommandLine, statuses: list[str], config: DictConfig) -> float:
-    """Returns the validation score, which sweepers minimise."""
-    from metaopt.cli.job import run_job
+def _run(line: CommandLine) -> list[str]:
+    """Returns the outcomes of the jobs that ran in this process."""
+    statuses, errors = list[str](), list[Exception]()
+    with explained(line):
+        line = with_stored(line)
 
-    result = run_job(line, config)
-    statuses.append(result["status"])
-    finished = result["status"] == "finished" and result["validation"] is not None
-    return result["validation"] if finished else float("inf")
+        @hydra.main("pkg://metaopt_configs", "config", version_base="1.3")
+        def job(config: DictConfig) -> float:
+            """Returns the validation score, which sweepers minimise."""
+            from metaopt.cli.job import run_job
+
+            try:
+                result = run_job(line, config)
+            except Exception as error:
+                if line.multirun:
+                    raise
+                errors.append(error)  # Hydra would print a line of its own before it.
+                return math.inf
+            statuses.append(result["status"])
+            finished = result["status"] == "finished" and result["validation"] is not None
+            return result["validation"] if finished else math.inf
+
+        # Hydra reads its arguments from sys.argv, and lets errors through only under this variable.
+        with patch.object(sys, "argv", ["metaopt", *line.arguments]), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+            job()
+        if errors:
+            raise errors[0]
+    return statuses

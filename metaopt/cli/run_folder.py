@@ -13,22 +13,20 @@ from filelock import FileLock, Timeout
 
 from metaopt.cli.composing import flattened
 from metaopt.errors import UserError
-from metaopt.files import write_text, writing
+from metaopt.files import remove_scratch, write_text, writing
 
 FORMAT = 1
-_FREE_TO_CHANGE = (
-    *(
-        "resume",
-        "run_dir",
-        "device",
-        "threads",
-        "data_dir",
-        "task.data_dir",
-        "task.root",
-        "logger",
-        "trainer.save_seconds",
-    ),
-)
+_PLACES = "resume", "run_dir", "data_dir", "task.data_dir", "task.root"
+_FREE_TO_CHANGE = (*_PLACES, "device", "threads", "logger", "trainer.save_seconds")
+
+
+class Clash(UserError):
+    """The folder belongs to other settings, other data or another process. It stops a whole sweep."""
+
+
+def free_to_change(key: str) -> bool:
+    """Whether a run may be resumed with another value."""
+    return key in _FREE_TO_CHANGE or key.startswith("logger.")
 
 
 def fresh_name() -> Path:
@@ -39,12 +37,13 @@ def write_json(path: Path, contents: dict[str, Any], indent: int | None = 2) -> 
     write_text(path, json.dumps({"format": FORMAT} | contents, indent=indent, allow_nan=False) + "\n")
 
 
-def read_json(path: Path, *keys: str) -> dict[str, Any]:
+def read_json(path: Path, **kinds: Any) -> dict[str, Any]:
+    """`kinds` are the keys that must be there, with their types."""
     try:
         contents: dict[str, Any] = json.loads(path.read_bytes())
         newer = contents["format"] > FORMAT
-        for key in () if newer else keys:
-            contents[key]
+        if not (newer or all(isinstance(contents[key], kind) for key, kind in kinds.items())):
+            raise TypeError
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is missing or damaged. Name the folder of a run or a sweep, or start anew.") from error
     if newer:
@@ -53,27 +52,31 @@ def read_json(path: Path, *keys: str) -> dict[str, Any]:
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "run.json", "id", "command", "choices", "config", "data")
+    return read_json(folder / "run.json", id=str, command=str, choices=dict, config=dict, data=str | None)
 
 
 def check_unused(folder: Path) -> None:
     with writing(folder):
-        used = folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir())
-    if used:
-        raise UserError(f"{folder} is not empty. Choose another run_dir, or go on with a run there: resume={folder}")
+        names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} if folder.exists() else set()
+    if names:
+        resume = f", or go on with what is there: resume={folder}" if names & {"run.json", "sweep.json"} else "."
+        raise Clash(f"{folder} is not empty. Choose another run_dir{resume}")
 
 
 def check_same(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
-    """Refuses to go on with other settings or other data."""
+    """Refuses to go on with another command, other settings or other data."""
+    if old["command"] != new["command"]:
+        raise Clash(f"{folder} is a run of `metaopt {old['command']}`. Resume it with that command.")
     was, now = flattened(old["config"]), flattened(json.loads(json.dumps(new["config"])))
     for key in was:
-        if was[key] != now.get(key) and key not in _FREE_TO_CHANGE and not key.startswith("logger."):
-            raise UserError(
-                f"{folder} ran with {key}={was[key]}, and now it is {now.get(key)}. Resume it with its own settings, "
-                f"or start a new run from its weights: init_from={folder / 'best.safetensors'}"
+        if was[key] != now.get(key) and not free_to_change(key):
+            weights = f" from its weights: init_from={folder}" if (folder / "best.safetensors").exists() else "."
+            raise Clash(
+                f"{folder} ran with {key}={was[key]}, and now it is {now.get(key)}. "
+                f"Resume it with its own settings, or start a new run{weights}"
             )
-    if new["data"] and old["data"] != new["data"]:
-        raise UserError(f"{folder} ran on other data than is there now. Restore the data, or start a new run.")
+    if old["data"] and new["data"] and old["data"] != new["data"]:
+        raise Clash(f"{folder} ran on other data than is there now. Restore the data, or start a new run.")
 
 
 @contextmanager
@@ -84,12 +87,12 @@ def claimed(folder: Path, record: dict[str, Any]) -> Iterator[dict[str, Any]]:
         try:
             lock = FileLock(folder / ".lock", blocking=False).acquire()
         except Timeout as error:
-            raise UserError(
-                f"Another process is running in {folder}. Wait for it, or choose another run_dir."
-            ) from error
+            raise Clash(f"Another process is running in {folder}. Wait for it, or choose another run_dir.") from error
     with lock:
-        if not (folder / "run.json").exists():
-            write_json(folder / "run.json", record | {"id": secrets.token_hex(6)})
-        record = read_record(folder)
+        remove_scratch(folder)
+        old = read_record(folder) if (folder / "run.json").exists() else record | {"id": secrets.token_hex(6)}
+        check_same(folder, old, record)  # Another process may have come and gone since the first look.
+        record = old | {"data": old["data"] or record["data"]}  # A job may have failed for want of its data.
+        write_json(folder / "run.json", record)
         write_text(folder / "config.yaml", yaml.safe_dump(record["config"], sort_keys=False))
         yield record

@@ -11,26 +11,44 @@ from metaopt.cli.composing import CHOICES, CommandLine, quoted
 from metaopt.cli.run_folder import read_record
 from metaopt.errors import UserError
 
+STORED = "stored=run"
 _EPISODE_KEYS = "ways", "shots", "queries", "batch_size", "batch_norm", "image_size"
 
 
 def with_stored(line: CommandLine) -> CommandLine:
     resume, checkpoint = line.get("resume"), line.get("checkpoint")
-    if isinstance(resume, str) and not line.multirun:
-        record = read_record(Path(resume).expanduser())
-        if record["command"] != line.command:
-            raise UserError(f"{resume} is a run of `metaopt {record['command']}`. Resume it with that command.")
-        choices = {group: name for group, name in record["choices"].items() if group not in line.given}
-        config = {key: x for key, x in record["config"].items() if key not in CHOICES or key not in line.given}
-        return _beneath(line, choices, config).plus([], [f"run_dir={quoted(resume)}"])
-    if checkpoint and line.command != "train":
-        from metaopt.training.checkpoints import Checkpoint
+    try:
+        if isinstance(resume, str):
+            return _resumed(line, resume)
+        return _with_checkpoint(line, checkpoint) if line.command != "train" else line
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"The settings stored in {resume or checkpoint} are damaged. Copy it again.") from error
 
-        origin = Checkpoint.read(str(checkpoint)).contents.get("origin") or {}
-        return _as_trained(line, origin["choices"], origin["config"]) if "config" in origin else line
-    if "checkpoint" in line.given and line.command != "train" and "task" not in line.given and line.multirun:
-        raise UserError("A sweep over checkpoints cannot take its task from them. Name it: task=...")
-    return line
+
+def _resumed(line: CommandLine, folder: str) -> CommandLine:
+    record = read_record(Path(folder).expanduser())
+    if record["command"] != line.command:
+        raise UserError(f"{folder} is a run of `metaopt {record['command']}`. Resume it with that command.")
+    chosen = line.given & {*CHOICES}
+    choices = {group: name for group, name in record["choices"].items() if group not in chosen}
+    config = {key: x for key, x in record["config"].items() if key not in chosen}
+    if "data_dir" in line.given and "task" in config:
+        config["task"].pop("data_dir", None)  # Then it follows the new one.
+    return _beneath(line, choices, config).plus([], [f"run_dir={quoted(folder)}"])
+
+
+def _with_checkpoint(line: CommandLine, checkpoint: object) -> CommandLine:
+    if not checkpoint:
+        if line.multirun and "checkpoint" in line.given and "task" not in line.given:
+            raise UserError("A sweep over checkpoints cannot take its task from them. Name it: task=...")
+        return line
+    if own := sorted(key for key in line.given if key.partition(".")[0] in ("optimizer", "learner", "start")):
+        raise UserError(f"A checkpoint brings its own method, so {own[0]} would have no effect. Leave it out.")
+    from metaopt.training.checkpoints import Checkpoint
+
+    origin = Checkpoint.read(str(checkpoint)).contents.get("origin") or {}
+    line = _as_trained(line, origin["choices"], origin["config"]) if "config" in origin else line
+    return line.plus(["optimizer=none"], [])
 
 
 def _as_trained(line: CommandLine, choices: dict[str, str], config: dict[str, Any]) -> CommandLine:
@@ -48,6 +66,8 @@ def _as_trained(line: CommandLine, choices: dict[str, str], config: dict[str, An
         kept["evaluation"] = {"steps": config["evaluation"]["steps"]} if episodes else {}
         if not (new["optimizee"] and config["optimizee"]):
             given.add("optimizee")
+    if "trainer.horizon" in line.given:
+        kept["evaluation"].pop("steps", None)  # Then they follow it.
     if "optimizee" in given:
         del kept["optimizee"]
     wanted = [group for group in ("task", "optimizee") if group not in given | line.given]
@@ -65,7 +85,7 @@ def _beneath(line: CommandLine, choices: dict[str, str], config: dict[str, Any])
             del section[key]  # It names a class to import.
     ConfigStore.instance().store("run", _inert(config), group="stored", package="_global_")
     overrides = [re.sub(r"^\+(?!\+)(?=[\w.]+\.)", "++", x) for x in line.overrides]  # The key may be there by now.
-    return replace(line, overrides=[*(f"{group}={name}" for group, name in choices.items()), "stored=run", *overrides])
+    return replace(line, overrides=[*(f"{group}={name}" for group, name in choices.items()), STORED, *overrides])
 
 
 def _inert(value: Any) -> Any:

@@ -33,7 +33,7 @@ def sweep_table(arguments: list[str], runs: list[Run], title: str = "") -> Table
     groups = list(jobs.values())
     configs = [_settings(seeds[0]) for seeds in groups]
     swept = _swept(configs, arguments)
-    values = [{key: config.get(key, "") for key in swept} for config in configs]
+    values = [{name: config.get(key, "") for name, key in swept.items()} for config in configs]
     validations = [_validation(seeds) for seeds in groups]
     rows: list[Row] = [
         {"config": index + 1}
@@ -102,16 +102,24 @@ def _flatten(section: dict, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def _swept(configs: list[Settings], arguments: list[str]) -> list[str]:
-    """The keys that differ, less those that only follow from a swept preset, as Adam's betas do from its name."""
+def _swept(configs: list[Settings], arguments: list[str]) -> dict[str, str]:
+    """The keys that differ, under the names that users type.
+
+    Left out are those that only follow from another, as Adam's betas do from its name.
+    """
+
+    def column(key: str) -> list[str]:
+        return [_written(config.get(key)) for config in configs]
 
     def variants(*keys: str) -> int:
-        return len({_written([config.get(key) for key in keys]) for config in configs})
+        return len(set(zip(*map(column, keys), strict=True)) or {()})
 
     keys = [key for key in dict.fromkeys(key for config in configs for key in config) if variants(key) > 1]
     asked = {argument.partition("=")[0].lstrip("+") for argument in arguments}
     names = [key for key in keys if key.endswith(".name") and key.removesuffix(".name") in asked]
-    return [key for key in keys if key in names or key in asked or variants(*names, key) > variants(*names)]
+    copies = {key for key in keys if any(column(key) == column(other) for other in asked)}  # Interpolations.
+    free = {key for key in keys if variants(*names, key) > variants(*names)} - copies
+    return {key.removesuffix(".name") if key in names else key: key for key in keys if key in {*names, *asked, *free}}
 
 
 def _shown(value: Any) -> Cell:

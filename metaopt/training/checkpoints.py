@@ -25,6 +25,10 @@ FORMAT = 1
 _TENSOR = "__tensor__"
 
 
+class Damaged(UserError):
+    """The file cannot be read as a checkpoint."""
+
+
 def save(path: Path, model: Solver, **contents: Any) -> None:
     """`contents` are nested plain data and tensors."""
     tensors = {f"model.{name}": x for name, x in model.state_dict().items()}
@@ -78,8 +82,9 @@ class Checkpoint:
                     file.metadata()["metaopt"], object_hook=lambda x: tensors[x[_TENSOR]] if _TENSOR in x else x
                 )
             newer = contents["format"] > FORMAT
+            contents["model"] = {} if newer else dict(contents["model"])
         except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
-            raise UserError(
+            raise Damaged(
                 f"{path} is cut off, or is not a metaopt checkpoint. Copy it again, or name a run's best.safetensors."
             ) from error
         if newer:

@@ -16,7 +16,8 @@ from metaopt.arguments import STRICT, Count, NonNegative, Positive, Whole
 from metaopt.console import console
 from metaopt.draws import key_of, seeded
 from metaopt.errors import UserError
-from metaopt.files import append
+from metaopt.files import append, writing
+from metaopt.interrupts import deferred_interrupts
 from metaopt.learners.base import Learner
 from metaopt.optimizers.base import Rule
 from metaopt.tasks.base import Task
@@ -26,7 +27,6 @@ from metaopt.training import checkpoints, ranks
 from metaopt.training.estimators import Estimator, Truncated
 from metaopt.training.evaluation import Exam, plain
 from metaopt.training.gradients import LearnerLosses, Source, Unrolls
-from metaopt.training.interrupts import deferred_interrupts
 from metaopt.training.meta_step import MetaStep
 from metaopt.training.method import Method
 
@@ -108,21 +108,16 @@ class _Training:
     def __init__(
         self, plan: Trainer, source: Source, model: Solver, rule: Rule, folder: Path, log: Log, origin: Any
     ) -> None:
-        self.plan, self.source, self.model, self.folder, self.log, self.origin = (
-            plan,
-            source,
-            model,
-            folder,
-            log,
-            origin,
-        )
+        self.plan, self.source, self.model = plan, source, model
+        self.folder, self.log, self.origin = folder, log, origin
         self.step, self.standing = MetaStep(model, rule, plan.start_rate), Standing()
         steps = plan.horizon if plan.validation_steps is None else plan.validation_steps
         self.exam = Exam(source.task, "validation", plan.validation_tasks, steps, purpose="validate")
         self.writes = ranks.index() == 0
 
     def run(self) -> Standing:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
         self._restore()
         now, plan = self.standing, self.plan
         began, saved = time.monotonic() - now.seconds, now.seconds
@@ -146,6 +141,8 @@ class _Training:
                     saved = now.seconds
                 if asked and now.status == "running":
                     now.status = "interrupted"
+        if self._agreed(0.0, interrupted.is_set())[1]:  # A signal in the last update must still stop what follows.
+            now.status = "interrupted"
         return now
 
     def _progress(self) -> float:
@@ -224,14 +221,21 @@ class _Training:
             checkpoints.save(self.folder / "last.safetensors", self.model, origin=self.origin, resume=resume)
 
     def _restore(self) -> None:
-        if (path := self.folder / "last.safetensors").exists():
+        if not (path := self.folder / "last.safetensors").exists():
+            return
+        remedy = "Put back the run's own, or delete it to train from the beginning."
+        try:
             checkpoint = checkpoints.Checkpoint.read(path, self.source.task.device)
-            resume = checkpoint.contents.get("resume")
-            if not resume or len(resume["ranks"]) != ranks.count():
-                raise UserError(
-                    f"{path} cannot go on with {ranks.count()} process(es). Launch it as it was first launched."
-                )
-            checkpoint.fill(self.model)
-            self.standing = Standing(**resume["standing"])
-            self.step.restore(resume["step"])
-            self.source.restore(resume["ranks"][ranks.index()])
+        except checkpoints.Damaged as error:
+            raise UserError(f"{path} is cut off, or is not a metaopt checkpoint. {remedy}") from error
+        resume = checkpoint.contents.get("resume")
+        if not resume or checkpoint.contents.get("origin") not in (None, json.loads(json.dumps(self.origin))):
+            raise UserError(f"{path} is not where this run left off. {remedy}")
+        if len(resume["ranks"]) != ranks.count():
+            raise UserError(
+                f"{path} cannot go on with {ranks.count()} process(es). Launch it as it was first launched."
+            )
+        checkpoint.fill(self.model)
+        self.standing = Standing(**resume["standing"])
+        self.step.restore(resume["step"])
+        self.source.restore(resume["ranks"][ranks.index()])

@@ -48,7 +48,13 @@ def test_a_swept_preset_is_one_column(make_sweep):
     presets = [{"name": "adam", "beta": 0.9}, {"name": "sgd", "momentum": 0}]
     jobs = [{"config": {"optimizer": preset | {"lr": lr}}} for preset in presets for lr in (1, 2)]
     table = sweep_table(*read_sweep(make_sweep(jobs, ["optimizer=adam,sgd", "optimizer.lr=1,2"])))
-    assert set(table.columns) == {"config", "optimizer.name", "optimizer.lr", "runs"}
+    assert set(table.columns) == {"config", "optimizer", "optimizer.lr", "runs"}
+
+
+def test_a_key_that_copies_a_swept_one_is_no_column(make_sweep):
+    jobs = [{"config": {"trainer": {"horizon": n}, "evaluation": {"steps": n}}} for n in (10, 20)]
+    table = sweep_table(*read_sweep(make_sweep(jobs, ["trainer.horizon=10,20"])))
+    assert set(table.columns) == {"config", "trainer.horizon", "runs"}
 
 
 def test_jobs_lie_at_any_depth_in_order_and_pretraining_is_none(make_sweep, make_run, capsys):
