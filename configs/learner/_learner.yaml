@@ -3,5 +3,4 @@ learner:
   train_ways: null
   train_shots: null
   train_queries: null
-task: {batch_norm: support}
 evaluation: {baselines: []}

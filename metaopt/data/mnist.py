@@ -24,11 +24,14 @@ class Labelled(NamedTuple):
 def load_mnist(data_dir: Path, edition: Edition) -> dict[str, Labelled]:
     """The last sixth of the training file, 10,000 images, is the validation split."""
     images, labels = _pair(data_dir, edition, "train")
+    test = _pair(data_dir, edition, "t10k")
+    if images.shape[1:] != test.images.shape[1:]:
+        raise UserError(f"The training and test images in {data_dir / edition} differ in size. Fetch them again.")
     cut = len(images) - max(len(images) // 6, 1)
     return {
         "train": Labelled(images[:cut], labels[:cut]),
         "validation": Labelled(images[cut:], labels[cut:]),
-        "test": _pair(data_dir, edition, "t10k"),
+        "test": test,
     }
 
 
@@ -61,5 +64,7 @@ def _read_idx(path: Path, axes: int) -> np.ndarray:
             if math.prod(shape) > _MOST_BYTES:
                 raise ValueError("it claims to hold more than 1 GiB")
             return np.frombuffer(bytearray(file.read(math.prod(shape) + 1)), np.uint8).reshape(shape)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+    except (gzip.BadGzipFile, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"{path} is damaged or cut off ({error}). Delete it, and it is downloaded again.") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error

@@ -44,8 +44,10 @@ def missing_splits(found: Collection[str]) -> str:
 
 
 def check_disjoint(splits: Mapping[str, Collection[str]], root: Path) -> None:
+    """Names that differ only in letter case or outer spaces are one class."""
+    names = {split: {name.strip().casefold(): name for name in splits[split]} for split in SPLITS}
     for first, second in combinations(SPLITS, 2):
-        if shared := sorted(set(splits[first]) & set(splits[second])):
+        if shared := sorted(name for key, name in names[first].items() if key in names[second]):
             raise UserError(
                 f"The {first} and {second} splits in {root} share classes ({len(shared)}, such as {shared[0]}). "
                 "Few-shot learning is judged on unseen classes: put each class in one split only."

@@ -62,8 +62,8 @@ class Learner(Solver):
         if hasattr(self, "embedding"):
             return
         ways, features = task.layout.shapes[task.optimizee.head[0]]
-        params = task.initial_params(Draws.of(seed, "start", range(1), task.device))
-        self.embedding = Weights(params[:, : -ways * (features + 1)], task.initial_buffers())
+        params = task.initial_params(Draws.of(seed, "start", range(1), task.device))[:, : -ways * (features + 1)]
+        self.embedding = Weights(params, task.initial_buffers(), learned=params.numel() > 0)
         self.build(task, features)
         self.to(task.device, task.dtype)
 

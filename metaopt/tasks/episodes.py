@@ -1,9 +1,10 @@
 """N-way K-shot episodes."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from metaopt.arguments import Count, Split, checked
 from metaopt.draws import Draws
@@ -15,6 +16,7 @@ from metaopt.tasks.classification import Classification, Labelled, accuracy, cro
 
 BatchNorm = Literal["support", "transductive", "frozen"]
 _PIXELS_AT_ONCE = 2**19
+_CONV4: Callable[..., nn.Module] = Conv4  # It checks for itself that its inputs are images.
 
 
 class Size(NamedTuple):
@@ -42,7 +44,7 @@ class Episodes(Classification):
     def __init__(
         self,
         input_shape: tuple[int, ...],
-        network: Network = Conv4,
+        network: Network = _CONV4,
         ways: Count = 5,
         shots: Count = 1,
         queries: Count = 15,
@@ -56,10 +58,16 @@ class Episodes(Classification):
             raise UserError("An episode needs at least two classes. Set task.ways to 2 or more.")
         super().__init__(network, input_shape, ways, precision)
         self.input_shape, self.batch_size, self.batch_norm = input_shape, batch_size, batch_norm
-        self.size, self.train_size = (
-            Size(ways, shots, queries),
-            Size(ways, train_shots or shots, train_queries or queries),
-        )
+        self.size = Size(ways, shots, queries)
+        self.train_size = Size(ways, train_shots or shots, train_queries or queries)
+        for name, layer in self.optimizee.module.named_modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and not (
+                layer.track_running_stats or self.transductive
+            ):
+                raise UserError(
+                    f"The optimizee's layer '{name}' keeps no running statistics, so each query's answer depends on "
+                    "the others. Set task.batch_norm=transductive, or give the layer track_running_stats=True."
+                )
 
     def draw(self, draws: Draws, split: Split, size: Size) -> dict[str, Tensor]:
         """`support` and `query`, [problems, ways·count, ...], each in the order of its labels 0 … ways − 1."""
@@ -71,8 +79,6 @@ class Episodes(Classification):
 
     def check(self, split: Split, size: Size) -> None:
         """Refuses episodes that the split cannot give."""
-        if size != self.size:
-            raise UserError(f"This task's episodes are fixed at {self.size}, and {size} was asked for. Leave the size.")
 
     @property
     def transductive(self) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import pydantic
+import torch
 from rich.progress import track
 
 from metaopt.console import console
@@ -12,6 +14,7 @@ from metaopt.tasks.episodes import Episodes
 from metaopt.tasks.solver import Outcome, Solver
 from metaopt.tasks.surfaces import Surface
 from metaopt.training.evaluation import Exam, interval, plain
+from metaopt.training.looped import Looped
 from metaopt.training.method import Method
 from metaopt.training.tuning import tune
 
@@ -75,18 +78,35 @@ def compare(
 
 def check_comparable(solvers: Mapping[str, Any], others: Others) -> dict[str, Others]:
     """Gives each solver those of the other hyperparameters that it has, and refuses any that none has."""
+    if "lr" in others:
+        raise UserError("Rates are always tuned, on a grid that widens by itself. Remove 'lr' from the values to try.")
     grids: dict[str, Others] = {}
     for label, solver in solvers.items():
-        arguments = solver.rule.arguments()
-        grids[label] = {k: x for k, x in others.items() if k != "lr" and isinstance(arguments.get(k), float)}
+        grids[label] = {name: values for name, values in others.items() if name in _hyperparameters(solver)}
         for name, values in grids[label].items():
             for value in values:
-                type(solver.rule)(**arguments | {name: value})  # Checks the value's range.
+                _check_value(solver, name, value)
     if unused := [name for name in others if not any(grid.get(name) for grid in grids.values())]:
         raise UserError(
             f"No compared optimizer has '{unused[0]}' to tune. Give values for one such as beta1 or momentum."
         )
     return grids
+
+
+def _hyperparameters(method: Method) -> list[str]:
+    if isinstance(method, Looped):
+        return method.hyperparameters
+    return [name for name, value in method.rule.arguments().items() if isinstance(value, float)]
+
+
+def _check_value(method: Method, name: str, value: float) -> None:
+    if isinstance(method, Looped):
+        method.optimizer([torch.nn.Parameter(torch.zeros(1, 1))], **{name: value})
+        return
+    try:
+        type(method.rule)(**method.rule.arguments() | {name: value})
+    except pydantic.ValidationError as error:
+        raise UserError(f"{method.name} cannot be tuned at {name}={value}. {error.errors()[0]['msg']}.") from error
 
 
 def _details(outcome: Outcome) -> dict[str, Any]:

@@ -22,25 +22,29 @@ class Looped(Method):
     """`Looped(torch.optim.LBFGS, max_iter=1)` makes one optimizer a row, and gives each step a closure."""
 
     def __init__(self, kind: type[torch.optim.Optimizer], start: Start | None = None, **arguments: Any) -> None:
-        default = inspect.signature(kind).parameters.get("lr")
-        rate = arguments.pop("lr", default.default if default and isinstance(default.default, float | int) else 1e-3)
-        super().__init__(SGD(lr=rate), start)  # It only carries the rate.
+        defaults = {name: x.default for name, x in inspect.signature(kind).parameters.items()}
+        numbers = {name: x for name, x in (defaults | arguments).items() if type(x) in (int, float)}
+        rate = arguments.pop("lr", numbers.get("lr", 1e-3))
+        super().__init__(SGD(lr=rate), start)  # It only carries the rate, and a grid's other settings.
         self.kind, self.arguments, self.name = kind, arguments, kind.__name__
+        self.hyperparameters = [name for name in numbers if name != "lr"]
 
-    def bind(self, task: Task, seed: int = 0) -> None:
-        super().bind(task, seed)
+    def optimizer(self, weights: list[nn.Parameter], **setting: float) -> torch.optim.Optimizer:
+        arguments: dict[str, Any] = {"lr": self.rule.lr} | self.arguments | setting
         try:
-            _Row(self, task, torch.zeros(task.layout.size), self.rule.lr)
+            return self.kind(weights, **arguments)
         except (TypeError, ValueError) as error:
             raise UserError(f"{self.name} cannot be built for this task ({error}). Change its arguments.") from error
 
+    def bind(self, task: Task, seed: int = 0) -> None:
+        super().bind(task, seed)
+        _Row(self, task, torch.zeros(task.layout.size), {})
+
     def steps(self, task: Task, rule: Rule, run: Run, steps: int) -> Iterator[Step]:
         params = run.state.params
-        rates, copies = (
-            torch.as_tensor(rule.lr, dtype=torch.float64).expand(len(params), 1),
-            len(params) // len(run.problems.draws),
-        )
-        rows = [_Row(self, task, start, rate.item()) for start, rate in zip(params, rates, strict=True)]
+        copies = len(params) // len(run.problems.draws)
+        grid = {name: x[:, 0].tolist() for name, x in vars(rule).items() if isinstance(x, Tensor)}
+        rows = [_Row(self, task, start, {k: x[row] for k, x in grid.items()}) for row, start in enumerate(params)]
         for step in range(steps):
             batch, before = task.batch(run.problems, step), run.state.params
             loss, grad, buffers = task.gradient(before, run.buffers, batch)
@@ -57,10 +61,10 @@ def _slice(tensors: Any, index: int) -> Any:
 
 
 class _Row:
-    def __init__(self, method: Looped, task: Task, start: Tensor, rate: float) -> None:
+    def __init__(self, method: Looped, task: Task, start: Tensor, setting: dict[str, float]) -> None:
         self.task, self.flat = task, start.clone()
         self.weights = [nn.Parameter(x[0]) for x in task.layout.unflatten(self.flat[None]).values()]  # Views.
-        self.optimizer = method.kind(self.weights, lr=rate, **method.arguments)  # type: ignore[call-arg]
+        self.optimizer = method.optimizer(self.weights, **setting)
 
     def step(self, loss: Tensor, grad: Tensor, buffers: dict[str, Tensor], batch: Batch) -> None:
         known = [(loss, grad)]

@@ -35,6 +35,20 @@ def test_split_folders_are_kept(root, paint):
     assert splits["test"].images[0, 0, 0].tolist() == [4, 0, 0]
 
 
+def test_names_as_people_type_them(root, paint):
+    paths = [
+        "red fox/photo (1).jfif",
+        "red fox/v1.2.Jpeg",
+        "猫/图.png",
+        "cafe\u0301 [old]/1.png",
+        "caf\u00e9 [old]/2.png",
+    ]
+    for path in paths:
+        paint(root / "my [set] é" / path, "red", format="JPEG")
+    split = load_all(root / "my [set] é")
+    assert (split.names, split.counts) == (("café [old]", "red fox", "猫"), (2, 2, 1))
+
+
 def test_clutter_is_skipped_and_links_are_followed(root, tmp_path, paint):
     paint(root / "cat" / "1.JPG", "red")
     paint(tmp_path / "elsewhere" / "1.png", "red")
@@ -98,6 +112,7 @@ def test_a_huge_image_is_refused(root, paint, monkeypatch):
             {},
             r"train and test splits .* share classes \(1, such as a",
         ),
+        (["train/Cat/1.png", "val/b/1.png", "test/cat /1.png"], {}, r"share classes \(1, such as Cat"),
         ([], {"size": 0}, "between 1 and 1024"),
         ([], {"size": 1025}, "between 1 and 1024"),
         ([], {"channels": 2}, "cannot have 2 channels"),

@@ -1,0 +1,53 @@
+import gzip
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from metaopt.data.cache import ClassImages
+from metaopt.optimizees import Conv4
+from metaopt.tasks.image_episodes import ImageEpisodes
+
+
+@pytest.fixture(scope="session")
+def write_digits():
+    """Writes MNIST's four files, of 60 and 20 noisy images with a pattern for each label. Gives their arrays."""
+
+    def write(data_dir, edition="MNIST", size=4, gzipped=True):
+        folder, random, arrays = data_dir / edition / "raw", np.random.default_rng(0), {}
+        folder.mkdir(parents=True)
+        patterns = random.integers(0, 200, (10, size, size))
+        for part, count in ("train", 60), ("t10k", 20):
+            labels = random.permutation(count) % 10
+            arrays[f"{part}-images-idx3-ubyte"] = patterns[labels] + random.integers(0, 56, (count, size, size))
+            arrays[f"{part}-labels-idx1-ubyte"] = labels
+        for name, x in arrays.items():
+            data = bytes([0, 0, 8, x.ndim]) + np.array(x.shape, ">u4").tobytes() + x.astype(np.uint8).tobytes()
+            (folder / (name + ".gz" * gzipped)).write_bytes(gzip.compress(data) if gzipped else data)
+        return arrays
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def make_episodes():
+    """Few-shot tasks in memory. An image is its class's pattern, under noise that takes the given share."""
+
+    def make(noise=0.3, side=16, counts=(8,) * 12, **episode):
+        random, splits = np.random.default_rng(0), {}
+        for split in "train", "validation", "test":
+            patterns = random.random((len(counts), 4, 4, 1)).repeat(side // 4, 1).repeat(side // 4, 2).repeat(counts, 0)
+            images = (255 * ((1 - noise) * patterns + noise * random.random(patterns.shape))).astype(np.uint8)
+            splits[split] = ClassImages(images, tuple(f"{split}{n}" for n in range(len(counts))), counts, split)
+        defaults = {"network": partial(Conv4, filters=16), "ways": 3, "shots": 2, "queries": 3}
+        return ImageEpisodes(splits, **defaults | episode)
+
+    return make
+
+
+@pytest.fixture
+def seeded_torch():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        yield
