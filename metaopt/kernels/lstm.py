@@ -6,14 +6,17 @@ Everything around the stack (weight decay, a forget gate, groups) is thus differ
 """
 
 from dataclasses import dataclass, field
+from functools import cache
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from metaopt.console import console
 from metaopt.kernels import lstm_plain
 from metaopt.kernels.backend import fusing
+from metaopt.kernels.lstm_check import check
 from metaopt.kernels.lstm_plain import StackShape
 
 
@@ -37,7 +40,7 @@ class LSTMStack(nn.Module):
 
     def forward(self, inputs: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         weights = self.weights
-        kernel = _kernel_for(inputs)
+        kernel = _kernel_for(inputs, self.shape)
         if kernel is lstm_plain or not torch.is_grad_enabled():
             return kernel.step(weights, self.shape, inputs, hidden)
         previous: Any = hidden.grad_fn
@@ -53,12 +56,28 @@ class LSTMStack(nn.Module):
         return _Step.apply(_Window(kernel, weights, self.shape, self.replay_share), weights, inputs, hidden)
 
 
-def _kernel_for(inputs: Tensor) -> ModuleType:
-    if fusing() and inputs.dtype == torch.float32 and inputs.is_cpu:
+def _kernel_for(inputs: Tensor, shape: StackShape) -> ModuleType:
+    if not fusing() or inputs.dtype != torch.float32:
+        return lstm_plain
+    if inputs.is_cpu:
         from metaopt.kernels import lstm_cpu  # numba is slow to import, and hand-designed rules never need it.
 
         return lstm_cpu
-    return lstm_plain
+    return _gpu_kernel(shape, inputs.device) if inputs.is_cuda else lstm_plain
+
+
+@cache
+def _gpu_kernel(shape: StackShape, device: torch.device) -> ModuleType:
+    """The Triton kernel, provided that it builds for this card and gives the right answers on it."""
+    try:
+        from metaopt.kernels import lstm_gpu
+
+        check(lstm_gpu, shape, device)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        console.print(f"The LSTM runs in plain PyTorch, and so more slowly, as its Triton kernel failed. {reason}")
+        return lstm_plain
+    return lstm_gpu
 
 
 @dataclass

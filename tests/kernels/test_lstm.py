@@ -1,7 +1,8 @@
 """Every LSTM kernel against the plain definition in float64, and that against torch's own layers."""
 
 import copy
-import importlib
+import dataclasses
+import os
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from metaopt.kernels.backend import backend
 from metaopt.kernels.lstm import LSTMStack
 from metaopt.kernels.lstm_plain import StackShape
 
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 SMALL = StackShape(2, 5, 2, 1)
 CASES = [  # shape, rows, coordinates
     (StackShape(2, 20, 2, 1), 1, 1000),
@@ -23,16 +25,30 @@ CASES = [  # shape, rows, coordinates
 ]
 
 
-@pytest.fixture(params=["numba"])
+@pytest.fixture
+def triton_device(monkeypatch):
+    builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
+    if INTERPRETED:
+        # The interpreter spends half its time on overflow checks whose results it then ignores.
+        monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        return "cpu"
+    return "cuda" if torch.cuda.is_available() else pytest.skip("test_lstm_targets.py runs this in the interpreter.")
+
+
+@pytest.fixture(params=["numba", "triton"])
 def device(request, monkeypatch):
     """Puts one kernel under every stack, and gives the device that it runs on."""
-    kernel = importlib.import_module("metaopt.kernels.lstm_cpu")
+    on_gpu = request.param == "triton"
+    device = request.getfixturevalue("triton_device") if on_gpu else "cpu"
+    kernel = pytest.importorskip(f"metaopt.kernels.lstm_{'gpu' if on_gpu else 'cpu'}")
     monkeypatch.setattr(lstm, "_kernel_for", lambda inputs, *_: kernel if inputs.dtype == torch.float32 else lstm_plain)
-    return "cpu"
+    return device
 
 
-def draw(shape, rows=2, coordinates=7, steps=3, device="cpu"):
+def draw(shape, rows=2, coordinates=7, steps=2 if INTERPRETED else 3, device="cpu"):
     """A random stack, its inputs at each step, and a state."""
+    if INTERPRETED:  # Each step of each tile takes about a second there.
+        coordinates, steps = min(coordinates, 32 // rows), min(steps, 4)
     torch.manual_seed(0)
     stack = LSTMStack(shape)
     nn.init.normal_(stack.weights, std=0.4)
@@ -108,7 +124,7 @@ def test_steps_from_the_initial_state_on_strided_and_saturating_inputs(device):
 
 @pytest.mark.parametrize(("shape", "rows", "coordinates"), CASES, ids=str)
 def test_gradients_of_weights_inputs_and_state(device, shape, rows, coordinates):
-    stack, inputs, hidden = draw(shape, rows, coordinates, 3, device)
+    stack, inputs, hidden = draw(shape, rows, coordinates, device=device)
     problem = stack, [inputs[0].requires_grad_(), *inputs[1:]], hidden.requires_grad_()
 
     def scored(outputs, state):
@@ -129,7 +145,9 @@ def test_gradients_across_windows(device):
     assert_agree(gradients(stack, inputs, hidden), gradients(*in_float64(stack, inputs, hidden)))
 
 
-@pytest.mark.parametrize("scored", [lambda outputs, _: outputs[1:2], lambda _, state: [state]], ids=["middle", "state"])
+@pytest.mark.parametrize(
+    "scored", [lambda outputs, _: outputs[-2:-1], lambda _, state: [state]], ids=["middle", "state"]
+)
 def test_gradients_when_outputs_go_unused(device, scored):
     problem = draw(SMALL, device=device)
     assert_agree(gradients(*problem, scored), gradients(*in_float64(*problem), scored))
@@ -184,4 +202,11 @@ def test_a_state_used_twice_is_refused(device):
     stack, inputs, hidden = draw(SMALL, device=device)
     _, state = stack(inputs[0], hidden)
     with pytest.raises(RuntimeError, match="used twice"):
-        (stack(inputs[1], state)[0] + stack(inputs[2], state)[0]).sum().backward()
+        (stack(inputs[0], state)[0] + stack(inputs[1], state)[0]).sum().backward()
+
+
+def test_triton_programs_take_several_tiles_each(triton_device, monkeypatch):
+    from metaopt.kernels import lstm_gpu
+
+    monkeypatch.setattr(lstm_gpu, "MAX_PROGRAMS", 2)
+    assert lstm._gpu_kernel.__wrapped__(StackShape(2, 5, 1, 1), torch.device(triton_device)) is lstm_gpu

@@ -26,3 +26,26 @@ def test_the_numba_kernel_without_avx512(tmp_path):
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert python("-c", "from metaopt.kernels.simd import LANES; print(LANES)", **haswell).strip() == "16"
     run_kernel_tests("numba", **haswell)
+
+
+def test_the_gpu_kernel_in_the_interpreter():
+    pytest.importorskip("triton")
+    run_kernel_tests("triton", TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("name", ["step_kernel", "replay_kernel"])
+def test_the_gpu_kernel_compiles_without_spills(name, capability, tmp_path, monkeypatch):
+    """Sizes are arguments, so this is the build that every shape gets."""
+    triton = pytest.importorskip("triton")
+    from metaopt.kernels import lstm_gpu
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernel, cubin = getattr(lstm_gpu, name), tmp_path / "kernel.cubin"
+    signature = {x.name: "i32" if x.do_not_specialize else "*fp32" for x in kernel.params}
+    aligned = {(x.num,): [["tt.divisibility", 16]] for x in kernel.params if not x.do_not_specialize}
+    source = triton.compiler.ASTSource(kernel, signature, attrs=aligned)
+    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+    cubin.write_bytes(triton.compile(source, target, lstm_gpu.OPTIONS).asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    assert " STACK:0 " in usage and " LOCAL:0 " in usage
