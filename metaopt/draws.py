@@ -6,7 +6,7 @@ Each is a hash (SplitMix64) of those, so there is no generator state to save, an
 import hashlib
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -62,10 +62,14 @@ class Draws:
         return (2 * self.uniform(*shape) - 1).erfinv() * math.sqrt(2)
 
 
+def forked_generators(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 @contextmanager
 def seeded(key: int, device: torch.device) -> Iterator[None]:
     """Seeds torch's global generators, which users' modules draw from, and restores them afterwards."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with forked_generators(device):
         torch.default_generator.manual_seed(key)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index or 0].manual_seed(key)

@@ -1,7 +1,8 @@
 """Scoring a solver on a fixed set of problems."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from metaopt.draws import Draws, key_of, seeded
 from metaopt.tasks.base import Task
 from metaopt.tasks.episodes import Episodes
 from metaopt.tasks.solver import Grid, Outcome, Solver
+from metaopt.training.capture import Captured
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,14 @@ class Exam:
     steps: int
     seed: int = 0
     purpose: str = "score"  # Exams of different purposes share no problem.
+    _latest: dict[tuple[Solver, str], Captured[Outcome]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @torch.no_grad()
     def __call__(self, solver: Solver, grid: Grid | None = None, detailed: bool = False) -> Outcome:
         """Every tensor of the outcome begins [problems, settings]."""
-        grid, task = grid or [{}], self.task
+        grid, task, solve = grid or [{}], self.task, self._captured(solver)
         copies = min(len(grid), task.rows_at_once)
         at_once, lines = task.rows_at_once // copies, []
         for first in range(0, self.problems, at_once):
@@ -39,10 +44,18 @@ class Exam:
             parts = []
             for index in range(0, len(grid), copies):
                 with seeded(key_of(self.seed, self.purpose, first), task.device):
-                    outcome = solver.solve(task, problems, self.steps, grid[index : index + copies], detailed)
+                    outcome = solve(problems, self.steps, grid[index : index + copies], detailed)
                 parts.append([{k: x.unflatten(0, (len(numbers), -1)) for k, x in d.items()} for d in outcome])
             lines.append(_joined(parts, axis=1))
         return _joined(lines, axis=0)
+
+    def _captured(self, solver: Solver) -> Captured[Outcome]:
+        """Graphs hold on to memory, so only the latest solver's are kept. They fix the settings that its repr shows."""
+        if (key := (solver, repr(solver))) not in self._latest:
+            self._latest.clear()
+            label = f"Scoring {solver.name}"
+            self._latest[key] = Captured(label, partial(solver.solve, self.task), solver, self.task.device)
+        return self._latest[key]
 
     def validate(self, solver: Solver) -> float:
         """Lower is better, and a diverged problem makes it infinite."""

@@ -12,6 +12,7 @@ from metaopt.tasks.base import Task
 from metaopt.tasks.episodes import Episodes
 from metaopt.tasks.solver import Solver
 from metaopt.training import ranks
+from metaopt.training.capture import Captured
 from metaopt.training.estimators import Estimator
 from metaopt.training.method import Method
 from metaopt.training.unroll import Run
@@ -69,6 +70,7 @@ class Unrolls(Source):
         estimator.check(method, horizon, window)
         self.method, self.estimator, self.horizon, self.window = method, estimator, horizon, window
         self.runs: list[Run] = []
+        self.captured = Captured("Training", self._next_window, method, task.device)
 
     def __call__(self) -> Gradient:
         fresh = not self.runs
@@ -76,10 +78,16 @@ class Unrolls(Source):
         waiting: list[Any] = self.draws(self.task.rows_at_once) if fresh else self.runs
         self.runs, sums = [], []
         while waiting:
-            total, run = self.advance(self.begin(waiting.pop(0)) if fresh else waiting.pop(0))
+            # A random start is drawn outside the graph, since a user's layers reset themselves on the host.
+            ahead = fresh and self.method.start.weights is None
+            total, unfinished = self.captured(self.begin(waiting.pop(0)) if ahead else waiting.pop(0))
             sums.append(total)
-            self.runs += [run] if run.step < self.horizon else []
+            self.runs += unfinished
         return self.mean(sums)
+
+    def _next_window(self, origin: Draws | Run) -> tuple[Gradient, list[Run]]:
+        total, run = self.advance(self.begin(origin) if isinstance(origin, Draws) else origin)
+        return total, [run] if run.step < self.horizon else []
 
     def begin(self, draws: Draws) -> Run:
         return self.method.begin(self.task, self.task.sample(draws, "train"), self.horizon)
@@ -118,11 +126,12 @@ class LearnerLosses(Source):
         super().__init__(task, learner, meta_batch, seed)
         task.check("train", learner.train_size(task))
         self.episodes, self.learner = task, learner
+        self.captured = Captured("Training", self._episode, learner, task.device)
 
     def __call__(self) -> Gradient:
         self.batches += 1
-        sums = []
-        for draws in self.draws(at_once=1):
-            loss = self.learner.loss(self.episodes, draws)
-            sums.append(Gradient(loss.detach(), list(torch.autograd.grad(loss, self.parameters, allow_unused=True))))
-        return self.mean(sums)
+        return self.mean([self.captured(draws) for draws in self.draws(at_once=1)])
+
+    def _episode(self, draws: Draws) -> Gradient:
+        loss = self.learner.loss(self.episodes, draws)
+        return Gradient(loss.detach(), list(torch.autograd.grad(loss, self.parameters, allow_unused=True)))

@@ -33,7 +33,8 @@ class MetaStep:
         """Returns the loss and the gradient's norm."""
         grads = [x for x in gradient.values if x is not None]
         ranks.average([gradient.loss, *grads, *(x for x in self.model.buffers() if x.is_floating_point())])
-        loss, norm = gradient.loss.item(), torch.nn.utils.get_total_norm(grads).item()
+        # An update's one wait for the device: the trainer must know now whether its problems have diverged.
+        loss, norm = torch.stack([gradient.loss, torch.nn.utils.get_total_norm(grads).to(gradient.loss)]).tolist()
         if math.isfinite(loss + norm):
             if self.rule.decay != "none":
                 self.rate = (

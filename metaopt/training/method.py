@@ -52,10 +52,7 @@ class Method(Solver):
         return unroll(task, rule, run, steps)
 
     def solve(self, task: Task, problems: Problems, steps: int, grid: Grid, detailed: bool) -> Outcome:
-        columns = {name: [[setting[name]] for setting in grid] * len(problems.draws) for name in grid[0]}
-        rule = self.rule.replace(
-            **{k: torch.tensor(x, dtype=task.dtype, device=task.device) for k, x in columns.items()}
-        )
+        rule = self.rule.replace(**{name: _column(task, grid, name).repeat(len(problems.draws), 1) for name in grid[0]})
         run = self.begin(task, problems, steps, rule, copies=len(grid))
         curves, losses = defaultdict[str, list[Tensor]](list), []
 
@@ -73,6 +70,11 @@ class Method(Solver):
         metrics = task.metrics(solution, run.buffers, problems) | rule.observe(run.state)
         metrics["mean_loss"] = torch.stack(losses or curves["loss"]).mean(0)
         return Outcome(metrics, {name: torch.stack(values, 1) for name, values in curves.items() if detailed})
+
+
+def _column(task: Task, grid: Grid, name: str) -> Tensor:
+    """Filled on the device, since a CUDA graph cannot copy from the host."""
+    return torch.cat([torch.full((1, 1), setting[name], dtype=task.dtype, device=task.device) for setting in grid])
 
 
 def _watched(task: Task, rule: Rule, run: Run) -> dict[str, Tensor]:

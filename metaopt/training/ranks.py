@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from metaopt.errors import UserError
+
 T = TypeVar("T")
 
 
@@ -27,6 +29,11 @@ def joined(device: torch.device) -> Iterator[torch.device]:
         return
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        if device.index >= torch.cuda.device_count():
+            raise UserError(
+                f"Each process needs a GPU of its own, and PyTorch finds {torch.cuda.device_count()}. "
+                "Lower --nproc-per-node, or use device=cpu."
+            )
         torch.cuda.set_device(device)
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
