@@ -17,6 +17,7 @@ from metaopt.learners import LEARNERS
 from metaopt.optimizees import OPTIMIZEES
 from metaopt.optimizers import RULES, Rule
 from metaopt.tasks import TASKS, Quadratics, Surface, Task
+from metaopt.tasks.classification import Classification
 from metaopt.tasks.solver import Solver
 from metaopt.training import Checkpoint, Estimator, Looped, Method, Start
 from metaopt.training.estimators import ESTIMATORS
@@ -78,8 +79,11 @@ def build_device(name: str) -> torch.device:
 
 def build_task(config: Section) -> Task:
     section, more = config["task"], dict[str, Any]()
-    if config.get("optimizee"):
-        if TASKS.get(section.get("kind", section.get("name"))) in (Quadratics, Surface):
+    kind = None if "_target_" in section else TASKS.get(section.get("kind", section.get("name")))
+    if not config["optimizee"] and isinstance(kind, type) and issubclass(kind, Classification):
+        raise UserError(f"task={section['name']} needs a network. Choose one: optimizee={' or '.join(OPTIMIZEES)}.")
+    if config["optimizee"]:
+        if kind in (Quadratics, Surface):
             raise UserError(f"task={section['name']} optimizes a plain vector, not a network. Leave out `optimizee`.")
         more["network"] = partial(make, "optimizee", config["optimizee"], OPTIMIZEES)
     if isinstance(section.get("tasksets"), dict):

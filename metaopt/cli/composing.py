@@ -64,6 +64,8 @@ class CommandLine:
             (flags if argument.startswith("-") or valued else overrides).append(argument)
             if argument.startswith("-") and key_in(argument) not in _FLAGS:
                 raise UserError(f"There is no flag '{argument}'. Write settings as key=value, or see metaopt --help.")
+            if argument in (f"{group}=null" for group in CHOICES):
+                raise UserError(f"{argument} chooses nothing. Leave it out, or name one that metaopt --help lists.")
         return cls(command, arguments, flags, [_quoted_if_path(override) for override in overrides])
 
     @property
@@ -148,7 +150,7 @@ def explained(line: CommandLine) -> Iterator[None]:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         if group.startswith("hydra/") and (extra := _ENGINES.get(name)):
             raise UserError(
-                f"{extra} is not installed. In metaopt's checkout, run: pip install '.[{extra}]'"
+                f"{extra} is not installed. In metaopt's checkout, run: pip install -e '.[{extra}]'"
             ) from error
         known = [option for option in error.options or () if option[0] != "_"]
         choice = f"{_guess(name, known)}Choose from: {', '.join(known)}. " if known else ""
@@ -158,12 +160,18 @@ def explained(line: CommandLine) -> Iterator[None]:
         raise UserError(f"{error.full_key} has no default. Set it: {error.full_key}=...") from error
     except (HydraException, OmegaConfBaseException) as error:
         if unknown := re.match(r"Could not override '([^']+)'", str(error)):
-            raise UserError(_unknown_key(unknown[1], line.skeleton())) from error
+            key, group = unknown[1], unknown[1].partition(".")[0]
+            if group in line.given and group in CHOICES and line.get(group) is None:
+                raise UserError(
+                    f"There is no key '{key}' in the default {group}, which Hydra checks before it sweeps. "
+                    f"If each swept {group} has it, write ++{key}=..."
+                ) from error
+            raise UserError(_unknown_key(key, line.skeleton())) from error
         if "Ambiguous value" in str(error):
             raise UserError(
                 f"{str(error).splitlines()[0]}. Add -m to sweep over it, or write a list: [a,b]."
             ) from error
-        raise UserError(" ".join(str(error).splitlines()[:2])) from error
+        raise UserError(". ".join(part.strip().rstrip(".") for part in str(error).splitlines()[:2]) + ".") from error
 
 
 def _unknown_key(key: str, config: dict[str, Any]) -> str:

@@ -80,7 +80,7 @@ class _Job:
             command = COMMANDS[self.line.command](self.config, self.general, task)
             ranks.gather(None)  # No rank may find the folder claimed by the first.
             if ranks.index():
-                origin = ranks.gather({})[0]
+                origin = ranks.gather(Section())[0]
                 command.run(self.folder, lambda metrics: None, origin, self.result)
                 return self.result
             self._logger_arguments()
@@ -119,7 +119,7 @@ class _Job:
         arguments = self._logger_arguments()
         logger = Logger() if arguments is None else WandbLogger(self.folder, self.config, record["id"], **arguments)
         result, pictures = self.result, list[Path]()
-        result["provenance"] = _provenance(record.get("typed", self.record["typed"]), device, record["data"])
+        result["provenance"] = _provenance(record.get("typed") or self.record["typed"], device, record["data"])
         try:
             origin = ranks.gather({key: record[key] for key in ("choices", "config")})[0]
             comparison = command.run(self.folder, logger.log, origin, result)

@@ -49,7 +49,7 @@ def sweeping(line: CommandLine, folder: Path) -> Iterator[CommandLine]:
             yield line.plus(_batches(line), [f"hydra.sweep.dir={quoted(folder.absolute())}"])
         except KeyboardInterrupt:
             raise KeyboardInterrupt(line.to_resume(folder)) from None
-        except UserError:
+        except Exception:
             if fresh and not any(folder.rglob("run.json")):  # Nothing ran, so the corrected command may use the folder.
                 for path in record, folder / "multirun.yaml", *folder.glob("[0-9]*"):
                     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

@@ -20,6 +20,7 @@ THEME: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.titley": 1.01,  # A fixed place spares measuring every tick.
+    "axes.formatter.useoffset": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
