@@ -6,6 +6,7 @@ defaults:
   - task: quadratics  # Brings its own optimizee and optimizer.
   - learner: null
   - optional recipe/network: ${task}_${optimizee}
+  - optional recipe/meta_optimizer: ${meta_optimizer}
   - optional recipe/method: ${task}_${optimizer}
   - start: null
   - estimator: null

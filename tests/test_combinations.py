@@ -21,7 +21,6 @@ from metaopt.errors import UserError
 TINY = {
     "task": {"image_size": 4, "ways": 2, "queries": 2, "train_queries": None, "shift": 1, "precision": "float32"},
     "optimizee": {"width": 2, "filters": 4, "downsample": "stride"},
-    "optimizer": {"replay_share": 1.0},  # A share of one or two tiles is mostly none.
     "trainer": {"updates": 1, "horizon": 2, "meta_batch": 1, "validation_tasks": 1, "validation_steps": 1},
     "pretraining": {"updates_each": 1},
     "evaluation": {"tasks": 0, "baselines": []},

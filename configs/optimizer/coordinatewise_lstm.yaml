@@ -8,4 +8,5 @@ layers: 2
 width: 20
 p: 10.0
 scale: 0.03
+forget_bias: [1.0, 1.0]
 replay_share: 0.1

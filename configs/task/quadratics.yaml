@@ -9,5 +9,5 @@ task:
   name: quadratics
   dimension: 10
   distribution: uniform
-trainer: {meta_batch: 64, validation_tasks: 256}
-evaluation: {tasks: 1024, tuning_tasks: 512}
+trainer: {meta_batch: 64, validation_tasks: 1024}
+evaluation: {tasks: 4096, tuning_tasks: 512}

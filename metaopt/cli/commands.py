@@ -163,8 +163,10 @@ class Train(Command):
             console.print("Pre-training the start.")
             standing = trainer.fit(self.task, learner, rule, folder, log=log_apart, origin=origin)
             if standing.status == "finished":
-                best: Any = Checkpoint.read(folder).model(self.task) if ranks.index() == 0 else None
-                start.adopt(ranks.gather(best)[0].embedding)
+                if ranks.index() == 0:
+                    Checkpoint.read(folder).fill(learner)
+                learner.load_state_dict(ranks.gather({k: x.cpu() for k, x in learner.state_dict().items()})[0])
+                start.adopt(learner.embedding)
             return standing
 
         self.pretrain = pretrain

@@ -32,6 +32,7 @@ from metaopt.kernels.simd import (
     tanh,
 )
 
+FEWEST_TILES = 32  # A smaller sample would often hold none, and saves no time worth having.
 Sizes = tuple[int, int, int, int]  # A StackShape as a plain tuple, which numba dispatches on far faster.
 
 
@@ -325,11 +326,12 @@ def step(weights: Tensor, shape: StackShape, inputs: Tensor, hidden: Tensor) -> 
 def _sample_tiles(d_outputs: Tensor, share: float) -> tuple[Array, Array]:
     """Draws tiles by the size of their cotangents. Dividing each by its odds keeps the sum unbiased."""
     tiles = -(-d_outputs.shape[-1] // LANES)
-    if share == 1:
+    wanted = max(share * tiles, FEWEST_TILES)
+    if wanted >= tiles:
         return np.arange(tiles), np.ones(tiles, np.float32)
     squares = d_outputs.square().sum((0, 1))
     sizes = torch.nn.functional.pad(squares, (0, -len(squares) % LANES)).view(tiles, LANES).sum(1).sqrt()
-    odds = (sizes * (share * tiles / sizes.sum())).nan_to_num(1).clamp(max=1)
+    odds = (sizes * (wanted / sizes.sum())).nan_to_num(1).clamp(max=1)
     chosen = (torch.rand(tiles) < odds).nonzero()[:, 0]
     return chosen.numpy(), (1 / odds[chosen]).numpy()
 

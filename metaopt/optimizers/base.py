@@ -99,7 +99,7 @@ class Rule(nn.Module):
     no_derivative = ""  # Why second derivatives through it are of no use, if so.
     in_place = False  # Set by a caller that needs neither the old state nor a derivative: `update` may overwrite it.
     averages: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "momentum", "rho")  # These lie in (0, 1).
-    thresholds: ClassVar[tuple[str, ...]] = ()  # Hyperparameters that only pick a branch, and so have no derivative.
+    thresholds: ClassVar[tuple[str, ...]] = ()  # Hyperparameters with no derivative, such as those that pick a branch.
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -202,7 +202,7 @@ class Rule(nn.Module):
         """Learning the logarithm, or the logit, keeps a hyperparameter in its range."""
         value = torch.tensor(self.hyperparameter(name))
         if name in self.thresholds:
-            raise UserError(f"{self.name} cannot learn {name}: it only picks a branch, so has no derivative. Tune it.")
+            raise UserError(f"{self.name} cannot learn {name}: no derivative reaches it. Tune it.")
         if value == 0:
             raise UserError(f"{self.name} cannot learn {name} from 0. Give it a positive starting value.")
         return nn.Parameter(value.logit() if name in self.averages else value.log())

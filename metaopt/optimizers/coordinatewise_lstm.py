@@ -1,7 +1,7 @@
 """The LSTM optimizer of Andrychowicz et al. 2016."""
 
 import math
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -26,6 +26,7 @@ class CoordinatewiseLSTM(Rule):
 
     All weights share the LSTM and each has its own state h, so one trained rule fits a model of any size. `p=None`
     feeds the raw gradient. The output layer starts at zero: a random one can stall meta-training at chance.
+    The units' forget biases start spread over `forget_bias`; a unit with bias b remembers for about 1 + e^b steps.
     """
 
     lr: NonNegative = 1.0
@@ -33,14 +34,20 @@ class CoordinatewiseLSTM(Rule):
     width: Count = 20
     p: Annotated[Positive, Field(le=80)] | None = 10.0
     scale: Positive = 0.03
+    forget_bias: tuple[float, float] = (1.0, 1.0)
     replay_share: Share = 1.0
+
+    thresholds: ClassVar[tuple[str, ...]] = ("p", "replay_share")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.tunable = False
         self.lstm = LSTMStack(StackShape(1 if self.p is None else 2, self.width, self.layers, 1), self.replay_share)
-        for matrix in self.lstm.matrices()[:-1]:
+        *layers, _ = self.lstm.matrices()
+        for matrix in layers:
             matrix.uniform_(-(self.width**-0.5), self.width**-0.5)
+            matrix[self.width : 2 * self.width, -1] += torch.linspace(*self.forget_bias, self.width)
+        layers[0][:, : self.lstm.shape.inputs] *= 5  # So that one or two inputs weigh as much as all the units.
 
     def remember(self, params: Tensor, layout: Layout) -> Memory:
         return {"hidden": self.lstm.initial_state(params)}

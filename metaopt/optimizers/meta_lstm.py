@@ -1,6 +1,6 @@
 """The Meta-Learner LSTM of Ravi & Larochelle 2017."""
 
-from typing import cast
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -34,6 +34,8 @@ class GatedDescent(Rule):
     forget_gate: bool = True
     forget_bias: tuple[float, float] = (4.0, 5.0)
     input_bias: tuple[float, float] = (-5.0, -4.0)
+
+    thresholds: ClassVar[tuple[str, ...]] = ("p",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,6 +86,8 @@ class MetaLSTM(Partitioned):
     forget_bias: tuple[float, float] = (4.0, 5.0)
     input_bias: tuple[float, float] = (-5.0, -4.0)
     per_layer: bool = False
+
+    thresholds: ClassVar[tuple[str, ...]] = ("p", "grad_scale")
 
     def __post_init__(self) -> None:
         super().__post_init__()

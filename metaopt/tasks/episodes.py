@@ -89,7 +89,7 @@ class Episodes(Classification):
         if not self.convolutional:
             return super().rows_at_once
         pixels = self.size.ways * max(self.train_size[1:]) * self.input_shape[-1] * self.input_shape[-2]
-        return max(1, _PIXELS_AT_ONCE * (1 if self.device.type == "cpu" else 64) // pixels)
+        return max(1, _PIXELS_AT_ONCE * (1 if self.device.type == "cpu" else 16) // pixels)
 
     def sample(self, draws: Draws, split: Split, size: Size | None = None) -> Problems:
         size = size or (self.train_size if split == "train" else self.size)

@@ -43,7 +43,7 @@ class MNIST(Classification):
         self.images = {name: torch.from_numpy(split.images)[..., None] for name, split in splits.items()}
         self.labels = {name: torch.from_numpy(split.labels).long() for name, split in splits.items()}
         self.fingerprint = "".join(
-            f"{zlib.crc32(split.images, zlib.crc32(split.labels)):08x}" for split in splits.values()
+            f"{zlib.crc32(split.images.data, zlib.crc32(split.labels.data)):08x}" for split in splits.values()
         )
         self.batch_size = batch_size
         super().__init__(network, (1, *splits["train"].images.shape[1:]), CLASSES, precision)

@@ -40,7 +40,8 @@ class Surface(Task):
         self.layout = Layout({"point": (2,)})
 
     def initial_params(self, draws: Draws) -> Tensor:
-        return 0.002 * draws.normal(2).to(self.dtype) + torch.tensor(self.shape.start, device=self.device)
+        offsets = 0.002 * draws.normal(2).to(self.dtype)
+        return torch.stack([x + at for x, at in zip(offsets.unbind(1), self.shape.start, strict=True)], 1)
 
     def loss(self, params: Tensor, buffers: Buffers, batch: Batch) -> tuple[Tensor, Buffers]:
         return self.shape.height(*params.unbind(1)), buffers

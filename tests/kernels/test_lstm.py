@@ -161,10 +161,10 @@ def test_a_retained_graph_gives_the_same_bits_again(device):
 
 
 def test_a_share_of_the_replay_is_unbiased():
-    stack, inputs, hidden = draw(SMALL, coordinates=500)
+    stack, inputs, hidden = draw(SMALL, coordinates=2500)
 
     def scored(outputs, _):
-        return [x * torch.logspace(-1, 0, 500) for x in outputs]
+        return [x * torch.logspace(-1, 0, 2500) for x in outputs]
 
     (exact,) = gradients(*in_float64(stack, inputs, hidden), scored)
     stack.replay_share = 0.25
