@@ -4,7 +4,7 @@ defaults:
   - override /task: miniimagenet
   - override /optimizer: meta_lstm
 
-task: {flip: false, shift: 0, batch_norm: support, precision: float32}
+task: {flip: false, shift: 0, train_queries: null, batch_norm: support, precision: float32}
 optimizer: {forget_gate: true, forget_bias: [4.0, 5.0], input_bias: [-5.0, -4.0], per_layer: false}
 start: {learned: true, pretrained: false, head: network}
 meta_optimizer: {lr: 0.001, beta2: 0.999, clip_norm: 0.25, warmup: 0, decay: none}

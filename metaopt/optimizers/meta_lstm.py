@@ -2,10 +2,11 @@
 
 from typing import ClassVar, cast
 
+import pydantic
 import torch
 from torch import Tensor
 
-from metaopt.arguments import Count, NonNegative, Positive
+from metaopt.arguments import STRICT, Count, NonNegative, Positive
 from metaopt.errors import UserError
 from metaopt.kernels.lstm import LSTMStack
 from metaopt.kernels.lstm_plain import StackShape
@@ -16,16 +17,9 @@ from metaopt.optimizers.coordinatewise_lstm import log_and_sign
 from metaopt.optimizers.grouped import Partitioned
 
 
-@rule("gated_descent")
-class GatedDescent(Rule):
-    """An LSTM cell whose state is the learner's weight: θ ← σ(F)·θ − σ(I)·g.
-
-        h = LSTM(preprocess(loss), preprocess(g), h)
-        F ← w_F·[h, θ, F] + b_F        I ← w_I·[h, θ, I] + b_I
-
-    With σ(F) = 1 and σ(I) constant this is SGD. The forget gate can add weight decay, and the input gate is a learning
-    rate for each weight and step. Biases start uniform in the given ranges, and other weights in ±0.01.
-    """
+@pydantic.dataclasses.dataclass(eq=False, repr=False, kw_only=True, config=STRICT)
+class _Gated(Rule):
+    """The arguments that the method shares with its cells."""
 
     lr: NonNegative = 1.0
     width: Count = 20
@@ -35,7 +29,19 @@ class GatedDescent(Rule):
     forget_bias: tuple[float, float] = (4.0, 5.0)
     input_bias: tuple[float, float] = (-5.0, -4.0)
 
-    thresholds: ClassVar[tuple[str, ...]] = ("p",)
+    thresholds: ClassVar[tuple[str, ...]] = ("p", "grad_scale")
+
+
+@rule("gated_descent")
+class GatedDescent(_Gated):
+    """An LSTM cell whose state is the learner's weight: θ ← σ(F)·θ − σ(I)·g.
+
+        h = LSTM(preprocess(loss), preprocess(g), h)
+        F ← w_F·[h, θ, F] + b_F        I ← w_I·[h, θ, I] + b_I
+
+    With σ(F) = 1 and σ(I) constant this is SGD. The forget gate can add weight decay, and the input gate is a learning
+    rate for each weight and step. Biases start uniform in the given ranges, and other weights in ±0.01.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,23 +77,14 @@ class GatedDescent(Rule):
 
 
 @rule("meta_lstm")
-class MetaLSTM(Partitioned):
+class MetaLSTM(_Gated, Partitioned):
     """`GatedDescent` for the whole learner or, with `per_layer`, one for each of its layers.
 
     With a learned start, this is the paper's method. Its code divides the mean gradient by the support batch once
     more, which is `grad_scale`. `forget_gate=False` fixes that gate at 1.
     """
 
-    lr: NonNegative = 1.0
-    width: Count = 20
-    p: Positive = 10.0
-    grad_scale: Positive = 1.0
-    forget_gate: bool = True
-    forget_bias: tuple[float, float] = (4.0, 5.0)
-    input_bias: tuple[float, float] = (-5.0, -4.0)
     per_layer: bool = False
-
-    thresholds: ClassVar[tuple[str, ...]] = ("p", "grad_scale")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,7 +103,7 @@ class MetaLSTM(Partitioned):
         return {label: (cast(Rule, self.cells[label]), names) for label, names in labelled.items()}
 
     def _cell(self) -> GatedDescent:
-        shared = "width", "p", "grad_scale", "forget_gate", "forget_bias", "input_bias"
+        shared = _Gated.__annotations__.keys() - Rule.__annotations__.keys()
         return GatedDescent(**{name: getattr(self, name) for name in shared})
 
 
