@@ -33,7 +33,12 @@ class MLP(nn.Module):
         self.hidden = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(sizes)))
         self.activation = _ACTIVATIONS[activation]()
         self.head = nn.Linear(sizes[-1], outputs)
-        self.init_std = init_std
+        self.sizes, self.activation_name, self.init_std = [*sizes, outputs], activation, init_std
+
+    @property
+    def fusable(self) -> bool:
+        """Whether the CPU kernel can stand in for autograd: it knows three activations, and no frozen weights."""
+        return self.activation_name in ("sigmoid", "tanh", "relu") and all(x.requires_grad for x in self.parameters())
 
     def forward(self, inputs: Tensor) -> Tensor:
         x = inputs.flatten(1)

@@ -42,13 +42,13 @@ def ema_of_square(average: Tensor, x: Tensor, beta: Value, in_place: bool = Fals
 
 
 def root(x: Tensor) -> Tensor:
-    """The square root. Its derivative stays finite at 0, where a plain one turns meta-gradients into NaN."""
-    return (x + torch.finfo(x.dtype).tiny if x.requires_grad else x).sqrt()
+    """The square root, kept off an exact 0. There its derivative turns meta-gradients into NaN, and MKL is slow."""
+    return (x + torch.finfo(x.dtype).tiny).sqrt_()
 
 
 def root_plus(x: Tensor, eps: Value) -> Tensor:
     """√x + ε, with one new tensor if no derivative needs the root."""
-    return root(x) + eps if x.requires_grad or isinstance(eps, Tensor) else x.sqrt().add_(eps)
+    return root(x) + eps if x.requires_grad or isinstance(eps, Tensor) else root(x).add_(eps)
 
 
 def filled(beta: Value, t: Value) -> Value:

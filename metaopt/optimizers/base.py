@@ -53,9 +53,12 @@ class Now(NamedTuple):
 
     @property
     def plain_t(self) -> Value:
-        """`t`, as a plain number if there is one row on a CPU. Arithmetic on that is far cheaper."""
+        """`t`, as a plain number if the rows are on a CPU and agree. Arithmetic on that is far cheaper."""
         step = self.before.step
-        return step.item() + 1 if step.numel() == 1 and step.is_cpu else self.t
+        if not step.is_cpu:
+            return self.t
+        first, last = (step.item(),) * 2 if step.numel() == 1 else (x.item() for x in step.aminmax())
+        return first + 1 if first == last else self.t
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -145,7 +148,7 @@ class Rule(nn.Module):
     ) -> State:
         """One step, given each row's gradient of its own loss. `rate` multiplies `lr`."""
         self = self.current()
-        params, lr = state.params, self.lr * rate
+        params, lr = state.params, self.lr * rate if isinstance(rate, Tensor) or rate != 1 else self.lr
         if self.clip_value is not None:
             grad = grad.clamp(-self.clip_value, self.clip_value)
         if self.clip_norm is not None:

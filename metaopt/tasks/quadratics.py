@@ -51,5 +51,5 @@ class Quadratics(Task):
         """In closed form, since autograd's overhead would be most of a step."""
         matrix, theta = batch["W"], params if differentiable else params.detach()
         residual = torch.baddbmm(batch["y"], theta.reshape(len(matrix), -1, self.dimension), matrix.mT, beta=-1)
-        grad = torch.bmm(residual + residual, matrix)
-        return (residual * residual).sum(2).view(-1), grad.view(params.shape), buffers
+        grad = torch.baddbmm(residual, residual, matrix, beta=0, alpha=2)
+        return (residual * residual).sum(2).view(-1), grad.view_as(params), buffers

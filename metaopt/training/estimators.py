@@ -71,7 +71,9 @@ class Truncated(Estimator):
         if self.objective == "train" and run.step in weights:
             params = run.state.params
             terms[run.step] = params, *task.gradient(params, run.buffers, task.batch(run.problems, run.step))[:2]
-        loss = sum((weights[t] * value for t, (_, value, _) in terms.items()), torch.zeros_like(step.loss))
+        loss = torch.zeros_like(step.loss.detach())
+        for t, (_, value, _) in terms.items():
+            loss.add_(value, alpha=weights[t])
         scale = 1 / loss.abs().clamp(min=1e-12)[:, None] if self.normalize else 1.0
         cotangents = [grad * (weights[t] * scale) for t, (_, _, grad) in terms.items()]
         return Surrogate([params for params, _, _ in terms.values()], cotangents, loss, run)

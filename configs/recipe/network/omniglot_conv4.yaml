@@ -1,3 +1,3 @@
 # @package _global_
-# MAML's network for Omniglot.
-optimizee: {filters: 64, downsample: stride}
+# The network of Vinyals et al. 2016. Finn et al.'s has downsample=stride, and learns more slowly.
+optimizee: {filters: 64}

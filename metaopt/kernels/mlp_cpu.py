@@ -1,0 +1,200 @@
+"""A small MLP's cross-entropy on a CPU: the loss and gradient in one call, or the Hessian's product with a direction.
+
+Autograd spends most of such a step on its own bookkeeping. Here a *stack* holds some values and, for the Hessian, a
+second plane with their derivatives along the direction (Pearlmutter 1994). Stacks of units are [planes, units, batch].
+"""
+
+import math
+
+import numba
+import numpy as np
+from numba import prange
+from torch import Tensor
+
+from metaopt.kernels import simd
+from metaopt.kernels.simd import HALF, Array, Vector, compiled, inlined, load_half_at, multiply_add, parallel, store_at
+
+ACTIVATIONS = "sigmoid", "tanh", "relu"
+_SIGMOID, _TANH = 0, 1
+_ONE = np.float32(1)
+_allocating = numba.njit(error_model="numpy")
+
+
+@inlined
+def _four_rows(matrix: Array, rows: tuple[int, ...], column: int) -> tuple[Vector, ...]:
+    width = matrix.shape[1]
+    first, second = load_half_at(matrix, rows[0] * width + column), load_half_at(matrix, rows[1] * width + column)
+    return first, second, load_half_at(matrix, rows[2] * width + column), load_half_at(matrix, rows[3] * width + column)
+
+
+@compiled
+def _add_product(a: Array, across: int, along: int, b: Array, out: Array) -> None:
+    """out[i, j] += Σ_k a[i·across + k·along]·b[k, j]. A block that runs past an edge repeats the last row or vector."""
+    last, columns = len(out) - 1, out.shape[1]
+    for row in range(0, len(out), 4):
+        rows = row, min(row + 1, last), min(row + 2, last), min(row + 3, last)
+        a0, a1, a2, a3 = a[rows[0] * across :], a[rows[1] * across :], a[rows[2] * across :], a[rows[3] * across :]
+        for first in range(0, columns - HALF + 1, 2 * HALF):
+            second = first + HALF if first + 2 * HALF <= columns else first
+            left, right = _four_rows(out, rows, first), _four_rows(out, rows, second)
+            for k in range(len(b)):
+                at = np.uint64(k * along)  # Unsigned, to spare numba's check for negative indices.
+                factors = a0[at], a1[at], a2[at], a3[at]
+                left = multiply_add(left, factors, load_half_at(b, k * columns + first))
+                right = multiply_add(right, factors, load_half_at(b, k * columns + second))
+            for n in range(4):
+                store_at(out, rows[n] * columns + first, left[n])
+                store_at(out, rows[n] * columns + second, right[n])
+    for row in range(len(out)):
+        for column in range(columns - columns % HALF, columns):
+            total = np.float32(0)
+            for k in range(len(b)):
+                total += a[row * across + k * along] * b[k, column]
+            out[row, column] += total
+
+
+@_allocating
+def _transposed(stack: Array) -> Array:
+    planes, rows, columns = stack.shape
+    out = simd.aligned((planes, columns, rows))
+    for plane in range(planes):
+        for first in range(0, rows, 16):  # A cache line of the result at a time.
+            source = stack[plane, first : first + 16]
+            for column in range(columns):
+                target = out[plane, column, first:]
+                for row in range(len(source)):
+                    target[row] = source[row, column]
+    return out
+
+
+@compiled
+def _add_layer(weights: Array, start: int, across: int, along: int, stack: Array, out: Array) -> None:
+    """The product rule: plane p of the weights times plane q of the stack adds to plane p + q."""
+    for p in range(len(out)):
+        for q in range(min(len(stack), len(out) - p)):
+            _add_product(weights[p][start:], across, along, stack[q], out[p + q])
+
+
+@inlined
+def _slopes(activation: int, y: float) -> tuple[float, float]:
+    """The activation's derivative where its value is y, and how that changes with y."""
+    if activation == _SIGMOID:
+        return y * (_ONE - y), _ONE - y - y
+    if activation == _TANH:
+        return _ONE - y * y, -y - y
+    return np.float32(y > 0), np.float32(0)  # type: ignore[return-value]
+
+
+@compiled
+def _activate(activation: int, stack: Array) -> None:
+    for unit in range(stack.shape[1]):
+        for n in range(stack.shape[2]):
+            z = stack[0, unit, n]
+            if activation == _SIGMOID:
+                y = _ONE / (_ONE + math.exp(-z))
+            else:
+                y = math.tanh(z) if activation == _TANH else np.float32(0) if z < 0 else z
+            stack[0, unit, n] = y
+            if len(stack) > 1:
+                stack[1, unit, n] *= _slopes(activation, y)[0]
+
+
+@compiled
+def _activate_backward(activation: int, stack: Array, d: Array) -> None:
+    for unit in range(stack.shape[1]):
+        for n in range(stack.shape[2]):
+            slope, bend = _slopes(activation, stack[0, unit, n])
+            if len(stack) > 1:
+                d[1, unit, n] = d[1, unit, n] * slope + d[0, unit, n] * bend * stack[1, unit, n]
+            d[0, unit, n] *= slope
+
+
+@compiled
+def _cross_entropy(logits: Array, labels: Array) -> float:
+    """The mean loss. The logits are overwritten with its gradient."""
+    planes, classes, batch = logits.shape
+    loss = 0.0
+    for n in range(batch):
+        top, total, mean = logits[0, 0, n], np.float32(0), np.float32(0)
+        for c in range(classes):
+            top = max(top, logits[0, c, n])
+        loss += top - logits[0, labels[n], n]
+        for c in range(classes):
+            logits[0, c, n] = math.exp(logits[0, c, n] - top)
+            total += logits[0, c, n]
+            mean += logits[0, c, n] * logits[planes - 1, c, n]
+        loss += math.log(total)
+        for c in range(classes):
+            share = logits[0, c, n] / total
+            logits[0, c, n] = (share - np.float32(c == labels[n])) / np.float32(batch)
+            if planes > 1:
+                logits[1, c, n] = share * (logits[1, c, n] - mean / total) / np.float32(batch)
+    return loss / batch
+
+
+@_allocating
+def _row(
+    weights: Array, sizes: Array, activation: int, images: Array, inputs: Array, labels: Array, out: Array
+) -> float:
+    """Adds the gradient's last plane to `out`. `inputs` are the `images` transposed."""
+    planes, batch, stacks, start = len(weights), len(labels), [inputs], 0
+    for layer in range(len(sizes) - 1):
+        fan_in, units = sizes[layer], sizes[layer + 1]
+        stack = simd.aligned((planes, units, batch))
+        for plane in range(planes):
+            for unit in range(units):
+                stack[plane, unit].fill(weights[plane, start + units * fan_in + unit])
+        _add_layer(weights, start, fan_in, np.intp(1), stacks[-1], stack)
+        if layer < len(sizes) - 2:
+            _activate(activation, stack)
+        stacks.append(stack)
+        start += units * (fan_in + 1)
+    d = stacks[-1]
+    loss = _cross_entropy(d, labels)
+    for layer in range(len(sizes) - 2, -1, -1):
+        fan_in, units = sizes[layer], sizes[layer + 1]
+        start -= units * (fan_in + 1)
+        below, d_matrix = _transposed(stacks[layer]) if layer else images, out[start : start + units * fan_in]
+        for plane in range(len(below)):
+            flat = d[planes - 1 - plane].reshape(-1)
+            _add_product(flat, batch, np.intp(1), below[plane], d_matrix.reshape(units, fan_in))
+        for unit in range(units):
+            out[start + units * fan_in + unit] = d[planes - 1, unit].sum()
+        if layer:
+            d_below = simd.aligned((planes, fan_in, batch))
+            _add_layer(weights, start, np.intp(1), fan_in, d, d_below)
+            _activate_backward(activation, stacks[layer], d_below)
+            d = d_below
+    return loss
+
+
+@parallel
+def _rows(
+    weights: Array, sizes: Array, activation: int, images: Array, labels: Array, out: Array, losses: Array, threads: int
+) -> None:
+    sharing = len(out) // len(images)
+    for thread in prange(threads):
+        first, end = thread * len(out) // threads, (thread + 1) * len(out) // threads
+        for problem in range(first // sharing, (end + sharing - 1) // sharing):
+            own = images[problem : problem + 1]
+            inputs = _transposed(own)
+            for row in range(max(first, problem * sharing), min(end, (problem + 1) * sharing)):
+                out[row].fill(0)
+                losses[row] = _row(weights[row], sizes, activation, own, inputs, labels[problem], out[row])
+
+
+def derivative(
+    sizes: list[int], activation: str, inputs: Tensor, labels: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient for weights [rows, 1, P].
+
+    With a direction as a second plane, [rows, 2, P], the Hessian's product with it takes the gradient's place. Inputs
+    are [problems, batch, features], and consecutive rows share a problem's.
+    """
+    planes, images, answers = (np.ascontiguousarray(x.numpy(force=True)) for x in (weights, inputs, labels))
+    if answers.view(np.uint64).max() >= sizes[-1]:
+        raise IndexError(f"Labels must lie in 0 … {sizes[-1] - 1}.")
+    losses, out = weights.new_empty(len(planes)), weights.new_empty(planes.shape[::2])
+    threads = min(simd.threads(), len(planes))
+    _rows(planes, np.array(sizes), ACTIVATIONS.index(activation), images, answers, out.numpy(), losses.numpy(), threads)
+    return losses, out
