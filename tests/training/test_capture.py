@@ -18,7 +18,7 @@ from metaopt.kernels.backend import backend
 from metaopt.learners import LEARNERS
 from metaopt.optimizees.conv4 import Conv4
 from metaopt.optimizees.mlp import MLP
-from metaopt.optimizers import SGD, Adam, CoordinatewiseLSTM, MetaLSTM
+from metaopt.optimizers import SGD, Adam, CoordinatewiseLSTM, MetaLSTM, Now
 from metaopt.tasks import mnist
 from metaopt.tasks.image_episodes import ImageEpisodes
 from metaopt.tasks.quadratics import Quadratics
@@ -72,6 +72,7 @@ class TapeRecorder:
 @pytest.fixture(params=["cpu", ON_GPU])
 def device(request, monkeypatch):
     monkeypatch.setitem(capture.RECORDERS, "cpu", TapeRecorder)
+    monkeypatch.setattr(Now, "plain_t", Now.t)  # On a CPU alone, it reads the step count.
     return torch.device(request.param)
 
 
