@@ -5,6 +5,7 @@ second plane with their derivatives along the direction (Pearlmutter 1994). Stac
 """
 
 import math
+from typing import Any
 
 import numba
 import numpy as np
@@ -16,7 +17,8 @@ from metaopt.kernels.simd import HALF, Array, Vector, compiled, inlined, load_ha
 
 ACTIVATIONS = "sigmoid", "tanh", "relu"
 _SIGMOID, _TANH = 0, 1
-_ONE = np.float32(1)
+_ZERO: Any = np.float32(0)  # A plain number would make numba compute in float64.
+_ONE: Any = np.float32(1)
 _allocating = numba.njit(error_model="numpy")
 
 
@@ -47,7 +49,7 @@ def _add_product(a: Array, across: int, along: int, b: Array, out: Array) -> Non
                 store_at(out, rows[n] * columns + second, right[n])
     for row in range(len(out)):
         for column in range(columns - columns % HALF, columns):
-            total = np.float32(0)
+            total = _ZERO
             for k in range(len(b)):
                 total += a[row * across + k * along] * b[k, column]
             out[row, column] += total
@@ -82,7 +84,7 @@ def _slopes(activation: int, y: float) -> tuple[float, float]:
         return y * (_ONE - y), _ONE - y - y
     if activation == _TANH:
         return _ONE - y * y, -y - y
-    return np.float32(y > 0), np.float32(0)  # type: ignore[return-value]
+    return _ONE if y > 0 else _ZERO, _ZERO
 
 
 @compiled
@@ -93,7 +95,7 @@ def _activate(activation: int, stack: Array) -> None:
             if activation == _SIGMOID:
                 y = _ONE / (_ONE + math.exp(-z))
             else:
-                y = math.tanh(z) if activation == _TANH else np.float32(0) if z < 0 else z
+                y = math.tanh(z) if activation == _TANH else _ZERO if z < 0 else z
             stack[0, unit, n] = y
             if len(stack) > 1:
                 stack[1, unit, n] *= _slopes(activation, y)[0]
@@ -115,7 +117,7 @@ def _cross_entropy(logits: Array, labels: Array) -> float:
     planes, classes, batch = logits.shape
     loss = 0.0
     for n in range(batch):
-        top, total, mean = logits[0, 0, n], np.float32(0), np.float32(0)
+        top, total, mean = logits[0, 0, n], _ZERO, _ZERO
         for c in range(classes):
             top = max(top, logits[0, c, n])
         loss += top - logits[0, labels[n], n]

@@ -79,7 +79,8 @@ class Classification(Task):
         kernel = partial(derivative, mlp.sizes, mlp.activation_name, batch.inputs.flatten(2), batch.labels)
         if differentiable and params.requires_grad:
             with torch.enable_grad():
-                return *FusedGradient.apply(params, kernel, lambda params: plain(params)[:2]), buffers
+                loss, grad = FusedGradient.apply(params, kernel, lambda params: plain(params)[:2])
+            return loss, grad, buffers
         return *kernel(params[:, None]), buffers
 
     def pixels(self, images: Tensor) -> Tensor:
