@@ -51,7 +51,8 @@ class Classification(Task):
             and self.layout.size <= _MOST_FUSED_WEIGHTS
             and type(self).loss is Classification.loss
         )
-        keep_large_blocks()
+        if self.convolutional or self._fuses:
+            keep_large_blocks()
 
     def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
         self.optimizee.module.to(device, dtype)

@@ -15,7 +15,7 @@ from metaopt.tasks.base import Problems
 from metaopt.tasks.classification import Classification, Labelled, accuracy, cross_entropy
 
 BatchNorm = Literal["support", "transductive", "frozen"]
-_PIXELS_AT_ONCE = 2**19
+_PIXELS_AT_ONCE = 2**21
 _CONV4: Callable[..., nn.Module] = Conv4  # It checks for itself that its inputs are images.
 
 
@@ -89,7 +89,7 @@ class Episodes(Classification):
         if not self.convolutional:
             return super().rows_at_once
         pixels = self.size.ways * max(self.train_size[1:]) * self.input_shape[-1] * self.input_shape[-2]
-        return max(1, _PIXELS_AT_ONCE * (1 if self.device.type == "cpu" else 16) // pixels)
+        return max(1, _PIXELS_AT_ONCE * (1 if self.device.type == "cpu" else 4) // pixels)
 
     def sample(self, draws: Draws, split: Split, size: Size | None = None) -> Problems:
         size = size or (self.train_size if split == "train" else self.size)

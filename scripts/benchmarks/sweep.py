@@ -58,6 +58,7 @@ def verdict(met: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=32)
+    parser.add_argument("--commands", type=int, default=32, help="how many separate commands to time; scaled to --jobs")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     os.environ["WANDB_MODE"] = "offline"
@@ -66,7 +67,9 @@ def main() -> None:
         out = Path(scratch)
         command_seconds(*short, f"run_dir={out / 'warm'}")  # Compiles the kernels.
         whole, parts = run_seconds(*options.overrides, f"run_dir={out / 'default'}")
-        apart = sum(command_seconds(*short, f"seed={seed}", f"run_dir={out / str(seed)}") for seed in range(jobs))
+        seeds = range(options.commands)
+        each = [command_seconds(*short, f"seed={seed}", f"run_dir={out / str(seed)}") for seed in seeds]
+        apart = jobs * sum(each) / len(each)
         swept = command_seconds("-m", *short, f"seed=range({jobs})", f"run_dir={out / 'sweep'}")
     spent = sum(parts.values())
     print(f"A short job is: metaopt train {' '.join(short)}\n")
