@@ -5,12 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 
-import pydantic
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from metaopt.arguments import STRICT, Count, register
+from metaopt.arguments import Count, checked_fields, register
 from metaopt.draws import Draws
 from metaopt.errors import UserError
 from metaopt.optimizees.weights import Weights
@@ -33,7 +32,7 @@ def cosines(a: Tensor, b: Tensor) -> Tensor:
     return functional.normalize(a, dim=-1) @ functional.normalize(b, dim=-1).mT
 
 
-@pydantic.dataclasses.dataclass(eq=False, repr=False, kw_only=True, config=STRICT)
+@checked_fields
 class Learner(Solver):
     """A subclass writes `logits`. The embedding is the optimizee without its last layer.
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 
-import pydantic
 import torch
 from torch import Tensor, nn
 
-from metaopt.arguments import STRICT, NonNegative, Positive, Share
+from metaopt.arguments import NonNegative, Positive, Share, checked_fields, register
 from metaopt.errors import UserError
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizers import schedules
@@ -64,16 +64,10 @@ class Now(NamedTuple):
 @dataclass_transform(kw_only_default=True, eq_default=False)
 def rule(name: str) -> Callable[[R], R]:
     """Makes a class's annotated fields its checked arguments, and registers it for configs and checkpoints."""
-
-    def register(cls: R) -> R:
-        cls.name, RULES[name] = name, cls
-        pydantic.dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True, config=STRICT)
-        return cls
-
-    return register
+    return partial(register, RULES, name)
 
 
-@pydantic.dataclasses.dataclass(eq=False, repr=False, kw_only=True, config=STRICT)
+@checked_fields
 class Rule(nn.Module):
     """The base of all rules. A subclass writes `update`, and `remember` if it keeps anything between steps.
 

@@ -2,11 +2,10 @@
 
 from typing import ClassVar, cast
 
-import pydantic
 import torch
 from torch import Tensor
 
-from metaopt.arguments import STRICT, Count, NonNegative, Positive
+from metaopt.arguments import Count, NonNegative, Positive, checked_fields
 from metaopt.errors import UserError
 from metaopt.kernels.lstm import LSTMStack
 from metaopt.kernels.lstm_plain import StackShape
@@ -17,7 +16,7 @@ from metaopt.optimizers.coordinatewise_lstm import log_and_sign
 from metaopt.optimizers.grouped import Partitioned
 
 
-@pydantic.dataclasses.dataclass(eq=False, repr=False, kw_only=True, config=STRICT)
+@checked_fields
 class _Gated(Rule):
     """The arguments that the method shares with its cells."""
 
