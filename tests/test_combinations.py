@@ -84,6 +84,8 @@ def reason_to_refuse(config, optimizee, method):
             return "Only few-shot tasks have a pre-trained start"
         if method == "anil" and optimizee == "none":
             return "No tensor is left for the pattern 'head"
+    if method == "lstm_pair" and not any(name.startswith("conv") for name in build_task(config).layout.shapes):
+        return "No tensor is left for the pattern 'conv"
     if task["name"] == "learn2learn" and (config["start"]["pretrained"] or method == "nearest_neighbor"):
         return "Pre-training needs class labels"
     return None

@@ -24,6 +24,7 @@ class LSTMStack(nn.Module):
     """LSTM layers and a linear head, with shared weights and a state for each coordinate.
 
     With `replay_share` below 1, the CPU kernel estimates the gradient, without bias, from that share of coordinates.
+    Weights [rows, W] may stand in for the stack's own, as evolution strategies need.
     """
 
     def __init__(self, shape: StackShape, replay_share: float = 1.0) -> None:
@@ -41,6 +42,8 @@ class LSTMStack(nn.Module):
     def forward(self, inputs: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         weights = self.weights
         kernel = _kernel_for(inputs, self.shape)
+        if weights.ndim == 2 and (torch.is_grad_enabled() or not inputs.is_cpu):
+            kernel = lstm_plain  # Of the kernels, only the CPU's step takes weights for each row.
         if kernel is lstm_plain or not torch.is_grad_enabled():
             return kernel.step(weights, self.shape, inputs, hidden)
         previous: Any = hidden.grad_fn

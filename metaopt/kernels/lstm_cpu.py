@@ -34,6 +34,7 @@ from metaopt.kernels.simd import (
 
 FEWEST_TILES = 32  # A smaller sample would often hold none, and saves no time worth having.
 Sizes = tuple[int, int, int, int]  # A StackShape as a plain tuple, which numba dispatches on far faster.
+Span = tuple[int, int]  # A tile's first column, and the end of the columns that it may take.
 
 
 @inlined
@@ -69,25 +70,25 @@ def _copy(source: Array, target: Array, count: int) -> None:
 
 
 @compiled
-def _gather(matrix: Array, first: int, tile: Array) -> None:
-    """Reads a tile's columns. Lanes past the last column get zeros, so they add nothing to any gradient."""
-    rows, columns = matrix.shape
+def _gather(matrix: Array, span: Span, tile: Array) -> None:
+    """Reads a tile's columns. Lanes past their end get zeros, so they add nothing to any gradient."""
+    (rows, columns), (first, end) = matrix.shape, span
     for row in range(rows):
-        if first + LANES <= columns:
+        if first + LANES <= end:
             store(tile, row, load_at(matrix, row * columns + first))
         else:
             for lane in range(LANES):
-                tile[row, lane] = matrix[row, first + lane] if first + lane < columns else 0
+                tile[row, lane] = matrix[row, first + lane] if first + lane < end else 0
 
 
 @compiled
-def _scatter(tile: Array, matrix: Array, first: int) -> None:
-    rows, columns = matrix.shape
+def _scatter(tile: Array, matrix: Array, span: Span) -> None:
+    (rows, columns), (first, end) = matrix.shape, span
     for row in range(rows):
-        if first + LANES <= columns:
+        if first + LANES <= end:
             store_at(matrix, row * columns + first, load(tile, row))
         else:
-            for lane in range(columns - first):
+            for lane in range(end - first):
                 matrix[row, first + lane] = tile[row, lane]
 
 
@@ -242,39 +243,45 @@ def _replay_tile(
 ) -> None:
     inputs, hidden, d_outputs, d_inputs, d_hidden = arrays
     tape, state, d_out, d_operands, d_layers, d_head = scratch
-    _gather(hidden, first, state)
+    span = first, hidden.shape[1]
+    _gather(hidden, span, state)
     for step in range(len(tape)):
-        _gather(inputs[step], first, tape[step, 0])
+        _gather(inputs[step], span, tape[step, 0])
         _forward(weights, sizes, state, tape[step], (hidden, hidden, first))
     for row in range(len(state)):
         store(state, row, splat(0))
-    _gather(d_hidden, first, state)
+    _gather(d_hidden, span, state)
     for step in range(len(tape) - 1, -1, -1):
-        _gather(d_outputs[step], first, d_out)
+        _gather(d_outputs[step], span, d_out)
         for output in range(len(d_out)):
             store(d_out, output, gain * load(d_out, output))
         _head_backward(weights, sizes, tape[step], d_out, state, d_head)
         _backward(weights, sizes, tape[step], state, d_operands, step == 0)
     _weight_gradient(sizes, tape, d_layers)
-    _scatter(d_operands, d_inputs, first)
-    _scatter(state, d_hidden, first)
+    _scatter(d_operands, d_inputs, span)
+    _scatter(state, d_hidden, span)
 
 
 @parallel
 def _step(weights: Array, sizes: Sizes, inputs: Array, hidden: Array, out: Array, new: Array, threads: int) -> None:
+    """Each row of `weights` has an equal group of consecutive columns."""
     n_inputs, width, layers, outputs = sizes
-    tiles = (hidden.shape[1] + LANES - 1) // LANES
+    columns = hidden.shape[1] // len(weights)
+    tiles_each = (columns + LANES - 1) // LANES
+    tiles = len(weights) * tiles_each
     for thread in prange(threads):
         shape = n_inputs, width, layers, outputs
         frames = simd.aligned((layers, _operand_rows(shape) + 6 * width, LANES))
         state, tile_out = simd.aligned((len(hidden), LANES)), simd.aligned((outputs, LANES))
         for tile in range(thread * tiles // threads, (thread + 1) * tiles // threads):
-            _gather(inputs, tile * LANES, frames[0])
-            _gather(hidden, tile * LANES, state)
-            _forward(weights, shape, state, frames, (hidden, new, tile * LANES))
-            _head(weights, shape, state, tile_out)
-            _scatter(state, new, tile * LANES)
-            _scatter(tile_out, out, tile * LANES)
+            group = tile // tiles_each
+            span = group * columns + tile % tiles_each * LANES, (group + 1) * columns
+            _gather(inputs, span, frames[0])
+            _gather(hidden, span, state)
+            _forward(weights[group], shape, state, frames, (hidden, new, span[0]))
+            _head(weights[group], shape, state, tile_out)
+            _scatter(state, new, span)
+            _scatter(tile_out, out, span)
 
 
 @parallel
@@ -319,7 +326,8 @@ def step(weights: Tensor, shape: StackShape, inputs: Tensor, hidden: Tensor) -> 
     old = _columns(hidden)
     new, out = np.empty_like(old), np.empty((shape.outputs, old.shape[1]), np.float32)
     flat_inputs = np.ascontiguousarray(inputs.numpy(force=True)).reshape(shape.inputs, -1)
-    _step(weights.numpy(force=True), tuple(shape), flat_inputs, old, out, new, simd.threads())
+    groups = np.ascontiguousarray(weights.numpy(force=True)).reshape(-1, weights.shape[-1])
+    _step(groups, tuple(shape), flat_inputs, old, out, new, simd.threads())
     return torch.from_numpy(out.reshape(-1, *inputs.shape[1:])), _from_columns(new, hidden)
 
 

@@ -114,6 +114,17 @@ def test_steps(device, shape, rows, coordinates):
     assert_agree([*outputs, state], [*plain_outputs, plain_state])
 
 
+@pytest.mark.parametrize("coordinates", [1, 32, 45])
+@torch.no_grad()
+def test_steps_with_weights_for_each_row(coordinates):
+    stack, (inputs,), hidden = draw(SMALL, 3, coordinates, steps=1)
+    weights = stack.weights + 0.3 * torch.randn(3, len(stack.weights))
+    outputs, state = torch.func.functional_call(stack, {"weights": weights}, (inputs, hidden))
+    for row, own in enumerate(weights.double()):
+        expected = lstm_plain.step(own, SMALL, inputs[:, row, None].double(), hidden[row, None].double())
+        assert_agree([outputs[:, row, None], state[row, None]], expected)
+
+
 @torch.no_grad()
 def test_steps_from_the_initial_state_on_strided_and_saturating_inputs(device):
     stack, inputs, hidden = draw(SMALL, device=device)

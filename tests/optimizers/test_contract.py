@@ -1,4 +1,4 @@
-"""What every hand-designed rule must do. A new rule needs a row in CASES."""
+"""What every rule must do. A hand-designed rule needs a row in CASES, and a learned one a row in LEARNED."""
 
 import json
 import math
@@ -16,7 +16,13 @@ from metaopt.optimizers import RULES, SWATS, LocalSWATS, Muon, Newton, State
 from metaopt.optimizers.adapter import TorchOptimizer
 
 STEPS = 200
-TESTED_ELSEWHERE = {"coordinatewise_lstm", "gated_descent", "meta_lstm", "meta_sgd", "grouped"}
+TESTED_ELSEWHERE = {"gated_descent", "meta_lstm", "meta_sgd", "grouped"}
+LEARNED = {  # Their oracles are in files of their own.
+    "coordinatewise_lstm": {"width": 3},
+    "rnnprop": {"width": 3},
+    "lstm_gac": {"width": 3, "averaged": 1},
+    "ntm_bfgs": {"width": 3, "averaged": 1},
+}
 
 
 def library(cls, schedule=None, **arguments):
@@ -145,17 +151,26 @@ CASES = [
     row("swats", formula(swats, tolerance=5e-4, relative=False), lr=0.01, tolerance=5e-4, relative=False),
     row("local_swats", formula(local_swats), lr=0.01, check_every=3, cap=1.2),
 ]
+LEARNED_CASES = [row(name, None, **arguments) for name, arguments in LEARNED.items()]
 with_oracle = pytest.mark.parametrize(("name", "arguments", "oracle"), CASES)
 
 
-@pytest.fixture(params=[pytest.param(case.values[:2], id=case.id) for case in CASES])
+def built(name, arguments):
+    """A learned rule gets the same weights each time. None is zero, which would hide the others."""
+    rule, generator = RULES[name](**arguments), torch.Generator().manual_seed(0)
+    for key, weights in rule.named_parameters():
+        if not key.startswith("learned."):
+            torch.nn.init.normal_(weights, std=0.5, generator=generator)
+    return rule.double() if name in LEARNED else rule
+
+
+@pytest.fixture(params=[pytest.param(case.values[:2], id=case.id) for case in [*CASES, *LEARNED_CASES]])
 def rule(request):
-    name, arguments = request.param
-    return RULES[name](**arguments)
+    return built(*request.param)
 
 
 def rebuilt(rule, **changes):
-    return type(rule)(**rule.arguments() | changes)
+    return built(rule.name, rule.arguments() | changes)
 
 
 def numbers(rule):
@@ -170,7 +185,7 @@ def learnable(rule):
 def test_every_rule_has_a_row():
     own = {name for name, cls in RULES.items() if cls.__module__.startswith("metaopt.")}
     parts_of_others = {"orthogonal_momentum"}
-    assert own - TESTED_ELSEWHERE - parts_of_others == {case.values[0] for case in CASES}
+    assert own - TESTED_ELSEWHERE - parts_of_others == {case.values[0] for case in [*CASES, *LEARNED_CASES]}
 
 
 @with_oracle
@@ -207,7 +222,7 @@ def test_each_row_may_have_its_own_hyperparameters(problem, rule):
     pieces = {"l2": 0.1, "weight_decay": 0.1, "clip_value": 0.8, "clip_norm": 1.5, "decay": "cosine"}
     rule = rebuilt(rule, **pieces)
     shares = torch.tensor([[1.0], [0.95], [0.85]], dtype=torch.float64)
-    grid = {name: value * shares for name, value in numbers(rule).items()}
+    grid = {name: value * shares for name, value in numbers(rule).items() if name not in ("p", "replay_share")}
     batched = rule.replace(**grid)
     solutions = batched.solution(problem.run(batched, problem.starts, 12))
     for index, start in enumerate(problem.starts):
@@ -261,7 +276,7 @@ def test_learning_starts_from_the_given_values(problem, rule):
 
 
 def test_float32_follows_float64(problem, rule):
-    single, double = (problem.run(rule, start, 12) for start in (problem.starts.float(), problem.starts))
+    single, double = (problem.run(rule.to(x.dtype), x, 12) for x in (problem.starts.float(), problem.starts))
     assert all(x.dtype == torch.float32 and len(x) == 3 for x in (single.params, *single.memory.values()))
     assert_close(rule.solution(single), rule.solution(double).float(), rtol=0, atol=1e-5)
 
@@ -276,10 +291,27 @@ def test_a_saved_rule_and_state_continue_exactly(problem, rule, tmp_path):
         torch.save([json.dumps(rule.arguments()), rule.state_dict(), state[:4]], tmp_path / "saved")
         arguments, weights, tensors = torch.load(tmp_path / "saved", weights_only=True)
         loaded, state = RULES[rule.name](**json.loads(arguments)), State(*tensors, problem.layout)
-        loaded.load_state_dict(weights)
+        loaded.load_state_dict(weights, assign=True)
         for _ in range(5):
             state = problem.step(loaded, state)
         assert torch.equal(loaded.solution(state), rule.solution(problem.run(rule, problem.starts, 12)))
+
+
+@pytest.mark.parametrize("name", [name for name in LEARNED if RULES[name].rowwise])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@torch.no_grad()
+def test_each_row_may_have_its_own_meta_parameters(problem, name, dtype):
+    rule, starts = built(name, LEARNED[name]).to(dtype), problem.starts.to(dtype)
+    own = {key: x + 0.3 * torch.randn(3, *x.shape) for key, x in rule.named_parameters()}
+
+    def run(weights, start):
+        state = rule.init(start, problem.layout)
+        for _ in range(6):
+            state = problem.step(lambda *inputs: torch.func.functional_call(rule, weights, inputs), state)
+        return state.params
+
+    looped = [run({key: x[index] for key, x in own.items()}, starts[index, None]) for index in range(3)]
+    assert_close(run(own, starts), torch.cat(looped))
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, 1e300])
