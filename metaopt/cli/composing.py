@@ -46,6 +46,7 @@ def prepare() -> None:
     OmegaConf.register_new_resolver("if", lambda test, yes, no: yes if test else no, replace=True)
     for name in HAND_DESIGNED:
         ConfigStore.instance().store(name, {"defaults": [f"/optimizer/{name}@_here_"]}, group="meta_optimizer")
+    ConfigStore.instance().store("none", {}, group="stored", package="_global_")
 
 
 @dataclass(frozen=True)
@@ -113,15 +114,20 @@ class CommandLine:
     def without(self, *keys: str) -> "CommandLine":
         return replace(self, overrides=[x for x in self.overrides if key_in(x) not in keys])
 
-    def skeleton(self) -> dict[str, Any]:
-        """The unresolved config that its choices of groups give."""
+    @property
+    def config_dir(self) -> str | None:
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--config-dir", "-cd")
-        folder = parser.parse_known_args(self.flags)[0].config_dir
-        choices = [f"{group}={self.get(group)}" for group in CHOICES if self.get(group)]
-        choices += [f"hydra.searchpath=[{quoted('file://' + folder)}]"] if folder else []
+        return parser.parse_known_args(self.flags)[0].config_dir
+
+    def skeleton(self) -> dict[str, Any]:
+        """The unresolved config that its choices of groups give."""
+        return self.composed([f"{group}={self.get(group)}" for group in CHOICES if self.get(group)])
+
+    def composed(self, overrides: list[str]) -> dict[str, Any]:
+        path = [f"hydra.searchpath=[{quoted('file://' + self.config_dir)}]"] if self.config_dir else []
         with hydra.initialize_config_module("metaopt_configs", version_base="1.3"):
-            config: Any = OmegaConf.to_container(hydra.compose("config", choices))
+            config: Any = OmegaConf.to_container(hydra.compose("config", [*overrides, *path]))
         return config
 
 
@@ -137,7 +143,16 @@ def quoted(text: object) -> str:
 def _quoted_if_path(override: str) -> str:
     """A path comes from the shell as it is, though spaces, '=', '~' or accents mean something else to Hydra."""
     key, _, value = override.partition("=")
-    paths = "data_dir", "run_dir", "resume", "init_from", "checkpoint", "task.root", "pretraining.checkpoint"
+    paths: tuple[str, ...] = (
+        "data_dir",
+        "run_dir",
+        "resume",
+        "init_from",
+        "checkpoint",
+        "task.root",
+        "pretraining.checkpoint",
+    )
+    paths += "paper", "suite"
     literal = key in paths and value not in ("", "null", "true", "false") and not re.search(r"""^['"]|,|\$\{""", value)
     return f"{key}={quoted(value)}" if literal else override
 
@@ -153,14 +168,13 @@ def explained(line: CommandLine) -> Iterator[None]:
                 f"{extra} is not installed. In metaopt's checkout, run: pip install -e '.[{extra}]'"
             ) from error
         known = [option for option in error.options or () if option[0] != "_"]
-        choice = f"{_guess(name, known)}Choose from: {', '.join(known)}. " if known else ""
-        remedy = f"{choice}For a config of your own, add its folder with --config-dir."
-        raise UserError(f"There is no {group or 'config'} '{name}'. {remedy}") from error
+        remedy = "For a config of your own, add its folder with --config-dir."
+        raise UserError(f"{unknown(group or 'config', name, known)} {remedy}") from error
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no default. Set it: {error.full_key}=...") from error
     except (HydraException, OmegaConfBaseException) as error:
-        if unknown := re.match(r"Could not override '([^']+)'", str(error)):
-            key, group = unknown[1], unknown[1].partition(".")[0]
+        if missing := re.match(r"Could not override '([^']+)'", str(error)):
+            key, group = missing[1], missing[1].partition(".")[0]
             if group in line.given and group in CHOICES and line.get(group) is None:
                 raise UserError(
                     f"There is no key '{key}' in the default {group}, which Hydra checks before it sweeps. "
@@ -172,6 +186,11 @@ def explained(line: CommandLine) -> Iterator[None]:
                 f"{str(error).splitlines()[0]}. Add -m to sweep over it, or write a list: [a,b]."
             ) from error
         raise UserError(". ".join(part.strip().rstrip(".") for part in str(error).splitlines()[:2]) + ".") from error
+
+
+def unknown(kind: str, name: str, known: list[str]) -> str:
+    cause = f"There is no {kind} '{name}'." if name else f"No {kind} is named."
+    return f"{cause} {_guess(name, known)}Choose from: {', '.join(known)}." if known else cause
 
 
 def _unknown_key(key: str, config: dict[str, Any]) -> str:

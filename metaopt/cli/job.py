@@ -4,7 +4,7 @@ import contextlib
 import shlex
 import subprocess
 import traceback
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from platform import python_version
 from typing import Any
@@ -18,6 +18,7 @@ from metaopt.cli import run_folder
 from metaopt.cli.building import Section, build_device, build_task, checking
 from metaopt.cli.commands import COMMANDS, Command
 from metaopt.cli.composing import CHOICES, CommandLine, prepare
+from metaopt.cli.probe import Probe
 from metaopt.cli.settings import General, WandbSettings
 from metaopt.cli.stored import STORED
 from metaopt.console import console
@@ -77,7 +78,7 @@ class _Job:
             task = build_task(self.config).to(device)
             self.record["data"] = task.fingerprint
             self._earlier_result()  # The data is known by now.
-            command = COMMANDS[self.line.command](self.config, self.general, task)
+            command = (COMMANDS | {"probe": Probe})[self.line.command](self.config, self.general, task)
             ranks.gather(None)  # No rank may find the folder claimed by the first.
             if ranks.index():
                 origin = ranks.gather(Section())[0]
@@ -108,7 +109,7 @@ class _Job:
         run_folder.check_same(self.folder, run_folder.read_record(self.folder), self.record)
         if (path := self.folder / "result.json").exists():
             result = run_folder.read_json(path, status=str, validation=int | float | None, scores=dict)
-            if result["status"] in ("finished", "diverged"):
+            if result["status"] in run_folder.ENDED:
                 console.print(f"{self.folder} has already ended: {result['status']}.")
                 self._show(result)
                 return result
@@ -167,11 +168,14 @@ def _provenance(command: str, device: torch.device, data: str | None) -> Section
     with contextlib.suppress(OSError):
         described = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         commit = subprocess.run(described, capture_output=True, text=True, check=False).stdout.strip() or None
+    versions = {"python": python_version()}
+    for name in "metaopt", "torch", "numba", "hydra-core":
+        with contextlib.suppress(PackageNotFoundError):  # A checkout on PYTHONPATH has no version.
+            versions[name] = version(name)
     cpu = f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
     return {
         "command": command,
-        "versions": {"python": python_version()}
-        | {name: version(name) for name in ("metaopt", "torch", "numba", "hydra-core")},
+        "versions": versions,
         "commit": commit,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
         "data": data,

@@ -7,7 +7,7 @@ from pathlib import Path
 from metaopt.cli.usage import usage
 from metaopt.errors import UserError
 
-COMMANDS = "train", "evaluate", "compare", "report"
+COMMANDS = "train", "evaluate", "compare", "probe", "reproduce", "report"
 INTERRUPTED = 130
 
 
@@ -21,11 +21,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command '{command}'. Begin with one of: {', '.join(COMMANDS)}.")
-        if command == "report":
-            return _report(rest)
-        from metaopt.cli.launch import launch
-
-        return launch(command, rest)
+        return _report(rest) if command == "report" else _run(command, rest)
     except UserError as error:
         print(f"metaopt: {error}", file=sys.stderr)
         return 2
@@ -38,6 +34,24 @@ def _show_notices() -> None:
     logger = logging.getLogger("metaopt")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
+
+
+def _run(command: str, arguments: list[str]) -> int:
+    """Each command imports only what it needs."""
+    from metaopt.cli.composing import CommandLine, prepare
+    from metaopt.cli.launch import launch
+
+    prepare()
+    line = CommandLine.parse(command, arguments)
+    if command == "reproduce":
+        from metaopt.cli.reproduce import reproduce
+
+        return reproduce(line)
+    if command == "compare" and "suite" in line.given:
+        from metaopt.cli.suite import compare_on_suite
+
+        return compare_on_suite(line)
+    return launch(command, arguments)
 
 
 def _report(arguments: list[str]) -> int:

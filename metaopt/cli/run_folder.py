@@ -16,6 +16,7 @@ from metaopt.errors import UserError
 from metaopt.files import remove_scratch, write_text, writing
 
 FORMAT = 1
+ENDED = "finished", "diverged"
 _PLACES = "resume", "run_dir", "data_dir", "task.data_dir", "task.root"
 _FREE_TO_CHANGE = (*_PLACES, "device", "threads", "logger", "trainer.save_seconds")
 
@@ -53,6 +54,11 @@ def read_json(path: Path, **kinds: Any) -> dict[str, Any]:
 
 def read_record(folder: Path) -> dict[str, Any]:
     return read_json(folder / "run.json", id=str, command=str, choices=dict, config=dict, data=str | None)
+
+
+def status_of(folder: Path) -> str | None:
+    path = folder / "result.json"
+    return read_json(path, status=str)["status"] if path.exists() else None
 
 
 def check_unused(folder: Path) -> None:

@@ -11,7 +11,7 @@ from metaopt.cli.composing import CHOICES, CommandLine, quoted
 from metaopt.cli.run_folder import read_record
 from metaopt.errors import UserError
 
-STORED = "stored=run"
+STORED, NOTHING_STORED = "stored=run", "stored=none"
 _EPISODE_KEYS = "ways", "shots", "queries", "batch_size", "batch_norm", "image_size"
 
 
@@ -47,7 +47,8 @@ def _with_checkpoint(line: CommandLine, checkpoint: object) -> CommandLine:
     from metaopt.training.checkpoints import Checkpoint
 
     origin = Checkpoint.read(str(checkpoint)).contents.get("origin") or {}
-    line = _as_trained(line, origin["choices"], origin["config"]) if "config" in origin else line
+    if "config" in origin and NOTHING_STORED not in line.overrides:  # A shipped rule stores no task.
+        line = _as_trained(line, origin["choices"], origin["config"])
     return line.plus(["optimizer=none"], [])
 
 

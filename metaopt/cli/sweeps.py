@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from metaopt.cli.composing import CommandLine, key_in, quoted
-from metaopt.cli.run_folder import check_unused, free_to_change, fresh_name, read_json, write_json
+from metaopt.cli.run_folder import ENDED, check_unused, free_to_change, fresh_name, read_json, write_json
 from metaopt.errors import UserError
 from metaopt.files import writing
 from metaopt.reporting.runs import is_sweep, read_sweep
@@ -46,7 +46,7 @@ def sweeping(line: CommandLine, folder: Path) -> Iterator[CommandLine]:
         else:
             line = _continued(line, folder)
         try:
-            yield line.plus(_batches(line), [f"hydra.sweep.dir={quoted(folder.absolute())}"])
+            yield line.plus(batches(line), [f"hydra.sweep.dir={quoted(folder.absolute())}"])
         except KeyboardInterrupt:
             raise KeyboardInterrupt(line.to_resume(folder)) from None
         except Exception:
@@ -60,10 +60,10 @@ def conclude(folder: Path) -> int:
     """Prints the table, and returns the exit status."""
     print_sweep(folder)
     print(f"Sweep: {folder}")
-    return int(any(job.status not in ("finished", "diverged") for job in read_sweep(folder)[1]))
+    return int(any(job.status not in ENDED for job in read_sweep(folder)[1]))
 
 
-def _batches(line: CommandLine) -> list[str]:
+def batches(line: CommandLine) -> list[str]:
     """Submitit's local executor starts at once all the jobs that it is given, so it gets one for each core."""
     if line.get("hydra/launcher") != "local_submitit" or "hydra/sweeper" in line.given:
         return []

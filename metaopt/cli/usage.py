@@ -13,6 +13,8 @@ Usage: metaopt COMMAND [key=value ...]
   train      meta-train, then compare the best checkpoint with tuned baselines
   evaluate   score one optimizer or checkpoint, with no tuning
   compare    score several on the same problems, tuning the hand-designed ones
+  probe      compare, and plot each rule's update against the gradient
+  reproduce  run a paper's experiments: paper=NAME budget=quick|cpu|paper [rows=[...]]
   report     metaopt report RUN... [out=FOLDER]: HTML, Markdown, LaTeX and CSV
 
 Examples:
@@ -23,6 +25,8 @@ Examples:
   metaopt train resume=RUN
   metaopt evaluate checkpoint=RUN/best.safetensors optimizee.activation=relu
   metaopt compare task=mnist 'optimizers=[sgd,adam]' checkpoint=RUN/best.safetensors
+  metaopt compare suite=held_out checkpoint=universal 'optimizers=[adam,muon]'
+  metaopt reproduce paper=ravi2017 budget=quick
 
 Choices:
 {choices}
@@ -46,6 +50,6 @@ def options(group: str) -> list[str]:
 def usage() -> str:
     lines = (
         textwrap.fill(", ".join(options(group)), 80, initial_indent=f"  {group:12}", subsequent_indent=" " * 14)
-        for group in GROUPS
+        for group in (*GROUPS, "paper")
     )
     return _TEXT.format(choices="\n".join(lines))

@@ -69,6 +69,16 @@ def to_latex(table: Table) -> str:
     return "\n".join([*lines, *([*body, r"\end{tabular}"] if rows else []), r"\end{table}", ""])
 
 
+def picture_to_markdown(title: str, path: str) -> str:
+    return f"## {_markdown(text(title))}\n\n![]({path})\n"
+
+
+def picture_to_latex(title: str, path: str) -> str:
+    """Needs the graphicx package."""
+    lines = [rf"\includegraphics[width=\linewidth]{{{path}}}", rf"\caption{{{text(title).translate(LATEX)}}}"]
+    return "\n".join([r"\begin{figure}", r"\centering", *lines, r"\end{figure}", ""])
+
+
 def to_html(table: Table) -> str:
     kinds = [' class="figure"' if table.is_numeric(name) else "" for name in table.columns]
 

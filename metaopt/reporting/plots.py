@@ -13,7 +13,7 @@ from metaopt.files import atomic
 from metaopt.reporting.axes import THEME, ceiling_over, count_along, fit, numbers, panels, plain_ticks, style
 from metaopt.reporting.cells import text
 from metaopt.reporting.paths import animate, paths_figure
-from metaopt.reporting.runs import Curve, Method, Number, read_details, read_metrics
+from metaopt.reporting.runs import Curve, Method, Number, Response, read_details, read_metrics
 
 Methods = dict[str, Method]
 
@@ -22,9 +22,28 @@ def draw(folder: Path) -> list[Path]:
     """Writes the pictures that apply to the run in `folder`."""
     pictures = {folder / name: content for name, content in render(folder).items()}
     for path, content in pictures.items():
-        with atomic(path) as scratch:
-            scratch.write_bytes(content)
+        _write(path, content)
     return list(pictures)
+
+
+def draw_suite(path: Path, problems: dict[str, dict[str, np.ndarray]], reference: str) -> None:
+    """A panel for each problem, with a curve for each optimizer and the level at which the reference ends."""
+    legend = _legend({label: None for curves in problems.values() for label in curves})
+    columns = min(len(problems), 3)
+    with rc_context(THEME):
+        figure, grid = panels(columns, legend, rows=-(-len(problems) // columns), size=(4.2, 3.2))
+        for axes, (name, curves) in zip(grid, problems.items(), strict=False):
+            lines = {label: numbers(list(curve)) for label, curve in curves.items()}
+            fit(axes, list(lines.values()), ceiling_over(list(lines.values())))
+            for label, line in lines.items():
+                axes.plot(line, **style(legend[label]))
+            if reference in lines and np.isfinite(level := lines[reference][-1]):
+                axes.axhline(level, color="0.4", linewidth=0.8, linestyle=":")
+            axes.set(title=text(name), ylabel="loss")
+            count_along(axes, "step")
+        for empty in grid[len(problems) :]:
+            empty.set_axis_off()
+        _write(path, _png(figure))
 
 
 def render(folder: Path) -> dict[str, bytes]:
@@ -36,6 +55,7 @@ def render(folder: Path) -> dict[str, bytes]:
             "curves.png": curves_figure(methods, read_metrics(folder)),
             "rates.png": rates_figure(methods),
             "gates.png": gates_figure(methods),
+            "updates.png": updates_figure(details.get("responses", [])),
             "paths.png": paths_figure(methods, surface) if surface else None,
         }
         pictures = {name: _png(figure) for name, figure in figures.items() if figure}
@@ -112,6 +132,22 @@ def gates_figure(methods: Methods) -> Figure | None:
     return figure
 
 
+def updates_figure(responses: list[Response]) -> Figure | None:
+    """A row for each probed weight, and a column for each step."""
+    if not responses:
+        return None
+    legend, columns = _legend(responses[0]["updates"]), len({response["step"] for response in responses})
+    figure, grid = panels(columns, legend, rows=-(-len(responses) // columns), size=(4.0, 3.2))
+    for axes, response in zip(grid, responses, strict=False):
+        for index, updates in enumerate(response["updates"].values()):
+            axes.plot(numbers(response["gradient"]), numbers(updates), **style(index))
+        axes.set(title=f"weight {response['weight']}, step {response['step']}", xlabel="gradient")
+        axes.locator_params("x", nbins=4)
+    for axes in grid[::columns]:
+        axes.set_ylabel("update")
+    return figure
+
+
 def _evaluation(axes: Axes, name: str, curves: dict[int, Curve]) -> None:
     if name == "accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -165,6 +201,11 @@ def _logged(metrics: list[dict[str, Number]], key: str) -> np.ndarray:
     """The updates at which `key` was logged, over its values."""
     points = numbers([(row.get("update"), row.get(key)) for row in metrics]).reshape(-1, 2)
     return points[np.isfinite(points).all(axis=1)].T
+
+
+def _write(path: Path, content: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)
 
 
 def _png(figure: Figure) -> bytes:

@@ -2,15 +2,23 @@
 
 from base64 import b64encode
 from html import escape
+from itertools import starmap
 from pathlib import Path
 
 import yaml
 
 from metaopt.errors import UserError
-from metaopt.files import atomic
+from metaopt.files import write_text
 from metaopt.reporting.cells import Estimate, Row, Table, text
-from metaopt.reporting.formats import to_csv, to_html, to_latex, to_markdown
-from metaopt.reporting.plots import render
+from metaopt.reporting.formats import (
+    picture_to_latex,
+    picture_to_markdown,
+    print_table,
+    to_csv,
+    to_html,
+    to_latex,
+    to_markdown,
+)
 from metaopt.reporting.runs import Run, is_sweep, read_run, read_sweep
 from metaopt.reporting.sweeps import sweep_table
 from metaopt.reporting.tables import scores_table
@@ -46,6 +54,8 @@ pre { background: #f5f6f8; padding: .75rem }
 
 def write_report(folders: list[Path], out: Path) -> list[Path]:
     """Reads everything before it writes anything, and changes no run."""
+    from metaopt.reporting.plots import render  # matplotlib is slow to import.
+
     if not folders:
         raise UserError("There is nothing to report. Name the folder of at least one run or sweep.")
     tables, sections = [], []
@@ -55,16 +65,36 @@ def write_report(folders: list[Path], out: Path) -> list[Path]:
             summary = sweep_table(arguments, jobs, str(folder))
             tables += [summary, *(_scores(job) for job in jobs if job.scores)]
             body = _facts({"arguments": " ".join(arguments)}) + to_html(summary)
-            body += "".join(_fold(f"Job {job.folder.relative_to(folder)}: {job.status}", _run(job)) for job in jobs)
+            for job in jobs:
+                body += _fold(f"Job {job.folder.relative_to(folder)}: {job.status}", _run(job, render(job.folder)))
         else:
             run = read_run(folder)
             tables.append(_scores(run))
-            body = _run(run)
-        sections.append(f"<h2>{escape(text(folder))}</h2>\n{body}")
+            body = _run(run, render(folder))
+        sections.append(_heading(folder) + body)
+    return _write(out, "".join(sections), tables, {})
+
+
+def write_summary(folder: Path, title: str, tables: list[Table], figures: dict[str, str], runs: dict[str, Run]) -> None:
+    """Prints and writes the tables over a folder of named runs. `figures` gives each title a picture's path in it."""
+    drawn = {name: path for name, path in figures.items() if (folder / path).is_file()}
+    page = f"<p>{escape(text(title))}</p>\n" + "".join(_heading(table.title) + to_html(table) for table in tables)
+    for name, path in figures.items():
+        page += _heading(name) + (_image(path, (folder / path).read_bytes()) if name in drawn else "<p>Not run.</p>\n")
+    page += _heading("Runs") + "".join(_fold(f"{name}: {run.status}", _run(run, {})) for name, run in runs.items())
+    for table in tables:
+        print_table(table)
+        print()
+    print(*_write(folder, page, tables, drawn), sep="\n")
+
+
+def _write(out: Path, page: str, tables: list[Table], figures: dict[str, str]) -> list[Path]:
+    markdown = [*map(to_markdown, tables), *starmap(picture_to_markdown, figures.items())]
+    latex = [*map(to_latex, tables), *starmap(picture_to_latex, figures.items())]
     contents = {
-        out / "report.html": HEAD + "".join(sections) + "</html>\n",
-        out / "report.md": "\n".join(map(to_markdown, tables)),
-        out / "report.tex": "% Needs \\usepackage{booktabs}.\n" + "\n".join(map(to_latex, tables)),
+        out / "report.html": f"{HEAD}{page}</html>\n",
+        out / "report.md": "\n".join(markdown),
+        out / "report.tex": f"% Needs \\usepackage{{booktabs{',graphicx' * bool(figures)}}}.\n" + "\n".join(latex),
         out / "report.csv": to_csv(tables),
     }
     try:
@@ -72,8 +102,7 @@ def write_report(folders: list[Path], out: Path) -> list[Path]:
     except OSError as error:
         raise UserError(f"Cannot make the folder {out}: {error.strerror}. Choose another.") from error
     for path, content in contents.items():
-        with atomic(path) as scratch:
-            scratch.write_text(content, encoding="utf-8")
+        write_text(path, content)
     return list(contents)
 
 
@@ -96,11 +125,16 @@ def _outcome(run: Run) -> Row:
     }
 
 
-def _run(run: Run) -> str:
-    pictures = "".join(
-        f'<img alt="{name}" src="data:image/{Path(name).suffix[1:]};base64,{b64encode(content).decode()}">\n'
-        for name, content in render(run.folder).items()
-    )
+def _heading(title: object) -> str:
+    return f"<h2>{escape(text(title))}</h2>\n"
+
+
+def _image(name: str, content: bytes) -> str:
+    return f'<img alt="{name}" src="data:image/{Path(name).suffix[1:]};base64,{b64encode(content).decode()}">\n'
+
+
+def _run(run: Run, images: dict[str, bytes]) -> str:
+    pictures = "".join(starmap(_image, images.items()))
     config = f"<pre>{escape(yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True))}</pre>"
     provenance = _facts(run.result.get("provenance", {}) | {"seed": run.config.get("seed")})
     scores = to_html(scores_table(run.scores))

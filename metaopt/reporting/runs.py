@@ -63,9 +63,21 @@ class Surface(TypedDict):
     loss: list[Numbers]
 
 
+class Response(TypedDict):
+    weight: int
+    step: int
+    gradient: Numbers
+    updates: dict[str, Numbers]
+
+
 class Details(TypedDict):
     methods: dict[str, Method]
     surface: NotRequired[Surface | None]
+    responses: NotRequired[list[Response]]
+
+
+class Record(TypedDict):
+    id: str
 
 
 class Sweep(TypedDict):
@@ -106,6 +118,15 @@ def read_run(folder: Path) -> Run:
     return Run(folder, config, _read_json(result, Result) if result.exists() else {})
 
 
+def read_runs(folder: Path, names: list[str]) -> dict[str, Run]:
+    """Those of the named subfolders in which a run has begun."""
+    return {name: read_run(folder / name) for name in names if _is_run(folder / name)}
+
+
+def read_id(folder: Path) -> str:
+    return _read_json(folder / "run.json", Record)["id"]
+
+
 def is_sweep(folder: Path) -> bool:
     return (folder / "sweep.json").exists()
 
@@ -121,6 +142,8 @@ def read_details(folder: Path) -> Details:
     tunings = [tuning for method in details["methods"].values() if (tuning := method.get("tuning"))]
     if any(len(tuning["lr"]) != len(tuning["value"]) for tuning in tunings):
         raise _damaged(path, "rates and their scores differ in number")
+    if any(len(x) != len(each["gradient"]) for each in details.get("responses", []) for x in each["updates"].values()):
+        raise _damaged(path, "gradients and their updates differ in number")
     surface = details.get("surface")
     if surface and [len(row) for row in surface["loss"]] != [len(surface["x"])] * len(surface["y"]):
         raise _damaged(path, "the surface does not match its grid")

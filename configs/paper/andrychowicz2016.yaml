@@ -1,0 +1,159 @@
+title: "Andrychowicz et al. 2016: Learning to learn by gradient descent by gradient descent"
+
+budgets:
+  quick: [trainer.updates=10, trainer.validation_tasks=1, evaluation.tasks=2, evaluation.tuning_tasks=1,
+          "evaluation.baselines=[adam]"]
+  cpu: []
+  paper: []
+
+runs:
+  quadratics:
+    overrides: [task=quadratics]
+    budgets: &quadratics
+      cpu: [trainer.updates=6000]
+      paper: [trainer.updates=50000]
+    minutes: {quick: 0.6, cpu: 2, paper: 12}
+
+  mnist:
+    overrides: [task=mnist]
+    budgets:
+      cpu: [trainer.updates=16000]
+      paper: &paper_length [trainer.updates=50000, trainer.unroll=20, evaluation.tasks=100]
+    minutes: {quick: 0.5, cpu: 10, paper: 60}
+  mnist_200_steps: &transfer
+    command: compare
+    overrides: [checkpoint=@mnist, evaluation.steps=200]
+    minutes: {quick: 0.05, cpu: 1, paper: 2}
+  mnist_40_units: {<<: *transfer, overrides: [checkpoint=@mnist, optimizee.width=40]}
+  mnist_two_layers: {<<: *transfer, overrides: [checkpoint=@mnist, optimizee.depth=2]}
+  mnist_relu: {<<: *transfer, overrides: [checkpoint=@mnist, optimizee.activation=relu]}
+  updates:
+    command: probe
+    overrides: [checkpoint=@mnist, "optimizers=[adam]", evaluation.tasks=2]
+    minutes: {quick: 0.1, cpu: 0.1, paper: 0.1}
+
+  rnnprop:
+    overrides: [task=mnist, optimizer=rnnprop, scaling=3.0]
+    budgets:
+      cpu: [trainer.updates=8000]
+      paper: *paper_length
+    minutes: {quick: 0.5, cpu: 12, paper: 80}
+  rnnprop_200_steps: {<<: *transfer, overrides: [checkpoint=@rnnprop, evaluation.steps=200]}
+  rnnprop_40_units: {<<: *transfer, overrides: [checkpoint=@rnnprop, optimizee.width=40]}
+  rnnprop_two_layers: {<<: *transfer, overrides: [checkpoint=@rnnprop, optimizee.depth=2]}
+  rnnprop_relu: {<<: *transfer, overrides: [checkpoint=@rnnprop, optimizee.activation=relu]}
+
+  cifar10: &cifar
+    overrides: [task=cifar10, optimizee=convnet, optimizer=lstm_pair]
+    budgets:
+      quick: &few_steps [trainer.updates=2, trainer.horizon=4, trainer.unroll=2, evaluation.tasks=1]
+      cpu: [trainer.updates=3000]
+      paper: *paper_length
+    minutes: {quick: 0.5, cpu: 60, paper: 1000}
+  cifar5: &cifar_transfer
+    command: compare
+    overrides: [checkpoint=@cifar10, "task.classes=[0,1,2,3,4]"]
+    budgets: {quick: *few_steps}
+    minutes: {quick: 0.3, cpu: 20, paper: 40}
+  cifar2: {<<: *cifar_transfer, overrides: [checkpoint=@cifar10, "task.classes=[0,1]"]}
+  # LSTM-sub never sees the labels that it is scored on.
+  lstm_sub:
+    <<: *cifar
+    overrides: [task=cifar10, optimizee=convnet, optimizer=lstm_pair, "task.classes=[5,6,7,8,9]"]
+  lstm_sub_cifar5: {<<: *cifar_transfer, overrides: [checkpoint=@lstm_sub, "task.classes=[0,1,2,3,4]"]}
+  lstm_sub_cifar2: {<<: *cifar_transfer, overrides: [checkpoint=@lstm_sub, "task.classes=[0,1]"]}
+
+  art:
+    overrides: [task=style_transfer]
+    budgets:
+      quick: *few_steps
+      cpu: [trainer.updates=1000]
+      paper: [trainer.updates=20000, trainer.horizon=128, trainer.unroll=32]
+    minutes: {quick: 0.5, cpu: 60, paper: 1000}
+  art_transfer:
+    command: compare
+    overrides: [checkpoint=@art, task.image_size=128]
+    budgets: {quick: *few_steps}
+    minutes: {quick: 0.5, cpu: 60, paper: 60}
+
+  lstm_gac:
+    overrides: [task=quadratics, optimizer=lstm_gac]
+    budgets: *quadratics
+    minutes: {quick: 0.1, cpu: 10, paper: 80}
+  ntm_bfgs:
+    overrides: [task=quadratics, optimizer=ntm_bfgs]
+    budgets: *quadratics
+    minutes: {quick: 0.1, cpu: 15, paper: 120}
+  appendix:
+    command: compare
+    overrides:
+      - task=quadratics
+      - optimizers=[@quadratics,@lstm_gac,@ntm_bfgs,adam,{name:torch.optim.LBFGS,max_iter:1,label:lbfgs}]
+      - evaluation.tasks=256
+      - evaluation.tuning_tasks=32
+    minutes: {quick: 0.1, cpu: 2, paper: 2}
+
+tables:
+  - title: Quadratics and MNIST
+    figure: ratio
+    rows:
+      Quadratics: {run: quadratics, published: 0.77}
+      MNIST: {run: mnist, published: 0.76}
+      MNIST, 200 steps: {run: mnist_200_steps, published: 0.81}
+      MNIST, 40 units: {run: mnist_40_units, published: 0.63}
+      MNIST, two layers: {run: mnist_two_layers, published: 0.46}
+      MNIST, ReLU: {run: mnist_relu, published: 7.4}
+    notes:
+      - The published ratios are read off the paper's figures. With ReLU, the paper's LSTM fails.
+      - &recipe >-
+        Meta-training follows metaopt's default recipe for each task, and not the paper's: a zeroed output layer, a
+        smaller output scale, and Adam with warmup and decay. budget=paper has the length of the authors' code.
+  - title: RNNprop on MNIST
+    figure: ratio
+    rows:
+      MNIST: {run: rnnprop, published: 0.76}
+      MNIST, 200 steps: {run: rnnprop_200_steps, published: 0.81}
+      MNIST, 40 units: {run: rnnprop_40_units, published: 0.63}
+      MNIST, two layers: {run: rnnprop_two_layers, published: 0.46}
+      MNIST, ReLU: {run: rnnprop_relu}
+    notes:
+      - RNNprop (Lv et al. 2017) is meta-trained with random scaling. The published ratios are the LSTM's.
+  - title: CIFAR and neural art
+    figure: ratio
+    rows:
+      CIFAR-10: {run: cifar10}
+      CIFAR-5: {run: cifar5}
+      CIFAR-2: {run: cifar2}
+      CIFAR-5, LSTM-sub: {run: lstm_sub_cifar5}
+      CIFAR-2, LSTM-sub: {run: lstm_sub_cifar2}
+      Neural art: {run: art}
+      Neural art, new style at 128 pixels: {run: art_transfer}
+    notes: [*recipe]
+  - title: Sharing information between coordinates, on quadratics
+    figure: loss
+    rows:
+      LSTM: {run: appendix, method: coordinatewise_lstm}
+      LSTM+GAC: {run: appendix, method: lstm_gac}
+      NTM-BFGS: {run: appendix, method: ntm_bfgs}
+      L-BFGS: {run: appendix, method: lbfgs}
+      Adam: {run: appendix, method: adam}
+    notes:
+      - L-BFGS is torch's, with a tuned rate and one gradient a step.
+
+figures:
+  - {title: Quadratics, run: quadratics, picture: curves.png}
+  - {title: MNIST, run: mnist, picture: curves.png}
+  - {title: "MNIST, 200 steps", run: mnist_200_steps, picture: curves.png}
+  - {title: "MNIST, 40 units", run: mnist_40_units, picture: curves.png}
+  - {title: "MNIST, two layers", run: mnist_two_layers, picture: curves.png}
+  - {title: "MNIST, ReLU", run: mnist_relu, picture: curves.png}
+  - {title: "MNIST, ReLU, with RNNprop", run: rnnprop_relu, picture: curves.png}
+  - {title: CIFAR-10, run: cifar10, picture: curves.png}
+  - {title: CIFAR-5, run: cifar5, picture: curves.png}
+  - {title: CIFAR-2, run: cifar2, picture: curves.png}
+  - {title: Neural art, run: art, picture: curves.png}
+  - {title: "Neural art: the pictures", run: art, picture: pictures.png}
+  - {title: "Neural art, new style at 128 pixels", run: art_transfer, picture: curves.png}
+  - {title: "Neural art, new style at 128 pixels: the pictures", run: art_transfer, picture: pictures.png}
+  - {title: Sharing information between coordinates, run: appendix, picture: curves.png}
+  - {title: "The LSTM's update against the gradient, beside Adam's", run: updates, picture: updates.png}

@@ -1,0 +1,27 @@
+"""`metaopt compare suite=NAME`: one comparison for each of a suite's problems, and their summary."""
+
+from pydantic import BaseModel, PositiveInt
+
+from metaopt.cli.composing import CommandLine
+from metaopt.cli.rows import Name, Overrides, Row, folder_of, passed_on, read_plan, run_rows
+from metaopt.cli.run_folder import fresh_name
+from metaopt.cli.stored import NOTHING_STORED
+from metaopt.console import console
+from metaopt.reporting.suites import write_suite
+
+
+class Suite(BaseModel, extra="forbid"):
+    steps: PositiveInt
+    overrides: Overrides = []
+    problems: dict[Name, Overrides]
+
+
+def compare_on_suite(line: CommandLine) -> int:
+    """A checkpoint brings only its method here, so that a problem is the same for all who are compared on it."""
+    title, suite = read_plan(line, "suite", Suite)
+    typed, folder = passed_on(line, "suite", "reference"), folder_of(line, fresh_name())
+    shared = [NOTHING_STORED, f"evaluation.steps={suite.steps}", *suite.overrides]
+    rows = {name: Row("compare", [*shared, *own, *typed]) for name, own in suite.problems.items()}
+    status = run_rows(line, rows, folder, lambda names: console.print(f"To run: {', '.join(names)}."))
+    write_suite(folder, title, list(rows), str(line.get("reference") or "adam"))
+    return status
