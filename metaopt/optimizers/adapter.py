@@ -31,6 +31,8 @@ class TorchOptimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, rule: Rule, horizon: int | None = None) -> None:
         values = {name: x.item() if isinstance(x, Tensor) else x for name, x in rule.current().arguments().items()}
         plain: dict[str, Any] = {name: x for name, x in values.items() if isinstance(x, float | int | str | None)}
+        if horizon is None and rule.open_ended:
+            plain["decay"] = "none"
         self.rule, self.horizon = rule.replace(**plain), horizon
         self._bundles: list[list[Bundle]] = []
         self._copies: dict[tuple[torch.device, torch.dtype], Rule] = {}

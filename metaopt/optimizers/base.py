@@ -94,6 +94,8 @@ class Rule(nn.Module):
     couples: ClassVar[Scope] = "coordinate"  # The widest set of weights that one update mixes.
     tunable = True  # Whether comparisons tune its rate; a learned rule has set its own.
     no_derivative = ""  # Why second derivatives through it are of no use, if so.
+    rowwise: ClassVar[bool] = False  # Whether its own meta-parameters may have a leading axis of rows.
+    open_ended: ClassVar[bool] = False  # Whether `TorchOptimizer` may leave out its `decay` when given no horizon.
     in_place = False  # Set by a caller that needs neither the old state nor a derivative: `update` may overwrite it.
     averages: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "momentum", "rho")  # These lie in (0, 1).
     thresholds: ClassVar[tuple[str, ...]] = ()  # Hyperparameters with no derivative, such as those that pick a branch.
@@ -179,7 +181,7 @@ class Rule(nn.Module):
         """A view in which meta-learned hyperparameters have their present values."""
         if not self.learn:
             return self
-        raw = {name: self.learned[name] for name in self.learn}
+        raw = {name: x[:, None] if (x := self.learned[name]).ndim else x for name in self.learn}
         return self.replace(**{name: x.sigmoid() if name in self.averages else x.exp() for name, x in raw.items()})
 
     def hyperparameter(self, name: str) -> float:

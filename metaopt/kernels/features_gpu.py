@@ -1,0 +1,127 @@
+"""The two passes of `features.fused_step` on a GPU. A program takes BLOCK consecutive weights of one matrix."""
+
+from typing import Any, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from metaopt.kernels import features_plain
+
+BLOCK = tl.constexpr(256)
+_GUARD, _FEATURES = tl.constexpr(features_plain.GUARD), tl.constexpr(features_plain.OF_WEIGHTS)
+
+Value: TypeAlias = tl.tensor
+Values: TypeAlias = tl.tuple
+Sources = tuple[Tensor, ...]
+
+_kernel = triton.jit(do_not_specialize=["rows", "columns"])
+
+
+@triton.jit
+def _place(rows: Value, columns: Value) -> Values:
+    """The matrix, its size, and this program's weights in it."""
+    size = rows * columns
+    blocks = tl.cdiv(size, BLOCK)
+    at = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    return (tl.program_id(0) // blocks).to(tl.int64), size, at, at < size
+
+
+@triton.jit
+def _features(sources: Values, moments: Values, rows: Value, columns: Value) -> Values:
+    params, grad, units, by_row, by_column = sources
+    b, size, at, real = _place(rows, columns)
+    unit = tl.load(units + b)
+    g, v = tl.load(grad + b * size + at, real, 0.0) * unit, moments[3] * unit * unit
+    m0, m1, m2 = moments[0] * unit, moments[1] * unit, moments[2] * unit
+    adam = tl.where(real, tl.rsqrt(v + _GUARD), 0.0)
+    by_row += (6 * b + 3) * rows + at // columns
+    by_column += (6 * b + 3) * columns + at % columns
+    p0 = tl.load(by_row, real, 0.0) * tl.load(by_column, real, 0.0)
+    p1 = tl.load(by_row + rows, real, 0.0) * tl.load(by_column + columns, real, 0.0)
+    p2 = tl.load(by_row + 2 * rows, real, 0.0) * tl.load(by_column + 2 * columns, real, 0.0)
+    theta = tl.load(params + b * size + at, real, 0.0)
+    return (
+        g, theta, m0, m1, m2, v, m0 * adam, m1 * adam, m2 * adam, adam,
+        g * p0, g * p1, g * p2, m0 * p0, m1 * p1, m2 * p2,
+    )  # fmt: skip
+
+
+@triton.jit
+def _moments(moments: Value, rows: Value, columns: Value) -> Values:
+    b, size, at, real = _place(rows, columns)
+    moments += 4 * b * size + at
+    step = size.to(tl.int64)
+    first, second = tl.load(moments, real, 0.0), tl.load(moments + step, real, 0.0)
+    return first, second, tl.load(moments + 2 * step, real, 0.0), tl.load(moments + 3 * step, real, 0.0)
+
+
+@_kernel
+def update_kernel(
+    params: Value, grad: Value, moments: Value, units: Value, by_row: Value, by_column: Value,
+    old: Value, rates: Value, sums: Value, rows: Value, columns: Value,
+) -> None:  # fmt: skip
+    b, size, at, real = _place(rows, columns)
+    g, (m0, m1, m2, v) = tl.load(grad + b * size + at, real, 0.0), _moments(old, rows, columns)
+    rates += 4 * b
+    new = (
+        m0 + (g - m0) * tl.load(rates),
+        m1 + (g - m1) * tl.load(rates + 1),
+        m2 + (g - m2) * tl.load(rates + 2),
+        v + (g * g - v) * tl.load(rates + 3),
+    )
+    for k in tl.static_range(4):
+        tl.store(moments + (4 * b + k) * size + at, new[k], real)
+    features = _features((params, grad, units, by_row, by_column), new, rows, columns)
+    for k in tl.static_range(_FEATURES):
+        tl.store(sums + tl.program_id(0).to(tl.int64) * _FEATURES + k, tl.sum(features[k] * features[k]))
+
+
+@_kernel
+def outputs_kernel(
+    params: Value, grad: Value, moments: Value, units: Value, by_row: Value, by_column: Value,
+    row_bias: Value, column_bias: Value, first: Value, second: Value, head: Value, out: Value,
+    rows: Value, columns: Value, width: tl.constexpr, padded: tl.constexpr, outputs: tl.constexpr,
+) -> None:  # fmt: skip
+    b, size, at, real = _place(rows, columns)
+    features = _features((params, grad, units, by_row, by_column), _moments(moments, rows, columns), rows, columns)
+    upper = tl.arange(0, padded)[:, None]  # The second layer's units.
+    second += (b * width + upper) * (width + 1)
+    hidden = tl.load(second + width, upper < width, 0.0) + tl.zeros((padded, BLOCK), tl.float32)
+    for unit in range(width):
+        line = b * width + unit
+        x = tl.load(row_bias + line * rows + at // columns, real, 0.0)
+        x += tl.load(column_bias + line * columns + at % columns, real, 0.0)
+        for k in tl.static_range(_FEATURES):
+            x += tl.load(first + line * _FEATURES + k) * features[k]
+        hidden += tl.load(second + unit, upper < width, 0.0) * tl.where(x < 0, 0.0, x)[None, :]
+    hidden = tl.where(hidden < 0, 0.0, hidden)
+    for k in tl.static_range(outputs):
+        weights = head + (b * outputs + k) * (width + 1)
+        total = tl.sum(tl.load(weights + upper, upper < width, 0.0) * hidden, 0) + tl.load(weights + width)
+        tl.store(out + (b * outputs + k) * size + at, total, real)
+
+
+def _blocks(grad: Tensor) -> int:
+    return -(-grad[0].numel() // BLOCK.value)
+
+
+def _launch(kernel: Any, tensors: Sources, *constants: int) -> None:
+    grad = tensors[1]
+    with torch.cuda.device_of(grad):
+        kernel[(len(grad) * _blocks(grad),)](*(x.detach() for x in tensors), *grad.shape[1:], *constants)
+
+
+def update(sources: Sources, old: Tensor, rates: Tensor) -> Tensor:
+    """As `features_cpu.update`."""
+    sums = old.new_empty(len(old), _blocks(sources[1]), _FEATURES.value)
+    _launch(update_kernel, (*sources, old, rates, sums))
+    return sums.sum(1)
+
+
+def outputs(sources: Sources, biases: Sources, layers: Sources) -> Tensor:
+    grad, width, count = sources[1], layers[0].shape[1], layers[2].shape[1]
+    out = grad.new_empty(len(grad), count, *grad.shape[1:])
+    _launch(outputs_kernel, (*sources, *biases, *layers, out), width, triton.next_power_of_2(width), count)
+    return out

@@ -1,0 +1,109 @@
+"""The per-parameter MLP: small_fc_lopt (Metz et al. 2022), with the outputs of Celo2 (Moudgil et al. 2026)."""
+
+import math
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from metaopt.arguments import NonNegative
+from metaopt.kernels import features
+from metaopt.kernels.features_plain import MOMENTUM, OF_LINES, OF_WEIGHTS, Matrix, Network
+from metaopt.optimizees.layout import Layout
+from metaopt.optimizers.arithmetic import plus_scaled, root
+from metaopt.optimizers.base import Memory, Now, Rule, Scope, rule
+from metaopt.optimizers.muon import orthogonalise
+
+_DECAYS = 0.9, 0.99, 0.999, 0.999, 0.9, 0.99, 0.999  # Of g, of g², and of g² over rows and columns.
+_TIME_SCALES = 1, 3, 10, 30, 100, 300, 1_000, 3_000, 10_000, 30_000, 100_000
+
+
+@rule("mlp")
+class PerParameterMLP(Rule):
+    """(d, a) ← MLP(features of a weight), with two hidden layers of `width` units that all weights share.
+
+    The 28 features are θ, g, and Adam's and Adafactor's averages and steps at learned decays, each normalised over its
+    tensor. `time` adds 11 of the step count. A tensor counts as the matrix (outputs, rest), and a vector as one row.
+
+    - `output="plain"`: θ ← θ − η·d·exp(0.001·a), as in small_fc_lopt.
+    - `"normalised"`: θ ← θ − η·s·d/rms(d)/√columns. A tensor's step has a set size, so it cannot blow up.
+    - `"orthogonalised"`: the same, after a matrix's d has passed through Muon's Newton-Schulz steps.
+
+    s is learned, once for matrices and once for vectors. Celo2 has neither s nor √columns, and leaves η to be tuned.
+    Untrained, the network passes on the momentum at 0.9, so meta-training starts from a rule that works.
+    """
+
+    lr: NonNegative = 1e-3
+    width: Annotated[int, Field(ge=2, le=64)] = 4
+    time: bool = True
+    output: Literal["plain", "normalised", "orthogonalised"] = "plain"
+
+    couples: ClassVar[Scope] = "tensor"
+    rowwise: ClassVar[bool] = True
+    open_ended: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.tunable = False
+        inputs = OF_WEIGHTS + OF_LINES + self.time * len(_TIME_SCALES)
+        first, second = (torch.randn(self.width, n + 1) / math.sqrt(n) for n in (inputs, self.width))
+        head, signs = torch.zeros(2 if self.output == "plain" else 1, self.width + 1), torch.tensor([1.0, -1.0])
+        first[:2], second[:2] = 0, 0
+        first[:2, MOMENTUM], second[:2, :2], head[0, :2] = signs, torch.eye(2), signs  # x = relu(x) − relu(−x).
+        self.first, self.second, self.head = map(nn.Parameter, (first, second, head))
+        self.log_rate_changes = nn.Parameter(torch.zeros(len(_DECAYS)))
+        if self.output != "plain":
+            self.log_sizes = nn.Parameter(torch.zeros(2))
+        self.rates: Tensor
+        self.time_scales: Tensor
+        self.register_buffer("rates", 1 - torch.tensor(_DECAYS), persistent=False)
+        self.register_buffer("time_scales", torch.tensor(_TIME_SCALES).float(), persistent=False)
+
+    def remember(self, params: Tensor, layout: Layout) -> Memory:
+        memory = {}
+        for index, (rows, columns) in enumerate(map(_as_matrix, layout.shapes.values())):
+            memory[f"{index}/moments"] = params.new_zeros(len(params), 4, rows, columns)
+            memory[f"{index}/lines"] = params.new_zeros(len(params), 3, rows + columns)
+        return memory
+
+    def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
+        layout, count, new, steps = now.before.layout, len(now.params), {}, []
+        rates = (self.rates * (10 * self.log_rate_changes).exp()).clamp(max=1).expand(count, -1)
+        of_moments, of_lines, network = rates[:, :4].contiguous(), rates[:, 4:, None], self._network(now)
+        parts = zip(
+            layout.shapes.values(), *(x.split(layout.sizes, 1) for x in (now.before.params, now.grad)), strict=True
+        )
+        for index, (shape, *flat) in enumerate(parts):
+            params, grad = (x.reshape(count, *_as_matrix(shape)) for x in flat)
+            squares = grad.square()
+            lines = memory[f"{index}/lines"].lerp(torch.cat([squares.mean(2), squares.mean(1)], 1)[:, None], of_lines)
+            mean_square = lines[:, -1].mean(1) + 1e-30
+            by_line = (lines / mean_square[:, None, None]).split(list(grad.shape[1:]), 2)
+            matrix = Matrix(params, grad, memory[f"{index}/moments"], of_moments, mean_square.rsqrt(), *by_line)
+            outputs, new[f"{index}/moments"] = features.step(matrix, network, self.in_place)
+            new[f"{index}/lines"] = lines
+            steps.append(self._step(outputs, squares=lines[:, 0], is_vector=len(shape) < 2).flatten(1))
+        return plus_scaled(now.params, -now.lr, torch.cat(steps, 1) if len(steps) > 1 else steps[0]), new
+
+    def _network(self, now: Now) -> Network:
+        first, second, head = (x.expand(len(now.params), -1, -1) for x in (self.first, self.second, self.head))
+        if self.time:  # All weights share these features, so they only move the bias.
+            first, of_time, bias = first.split([OF_WEIGHTS + OF_LINES, len(_TIME_SCALES), 1], 2)
+            times = ((now.t - 1) / self.time_scales - 1).tanh()
+            first = torch.cat([first, torch.baddbmm(bias, of_time, times[:, :, None])], 2)
+        return Network(first, second, head)
+
+    def _step(self, outputs: Tensor, squares: Tensor, is_vector: bool) -> Tensor:
+        """A tensor that has never had a gradient stays where it is."""
+        d, size = outputs[:, 0], squares.amax(1).sign()[:, None, None]
+        if self.output == "plain":
+            return d * (1e-3 * outputs[:, 1]).exp() * size
+        if self.output == "orthogonalised" and not is_vector:
+            d = orthogonalise(d)
+        size = size * self.log_sizes[..., int(is_vector), None, None].exp() * math.sqrt(d.shape[1])
+        return d * (size / root(d.square().sum((1, 2), keepdim=True) + 1e-12))
+
+
+def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
