@@ -43,12 +43,23 @@ trainer:
   horizon: 100
   unroll: 20
   meta_batch: 1
+  stagger: false
+  shortest_horizon: null
+  curriculum: []
   start_rate: 1.0
   validate_every: 500
   validation_tasks: 8
   validation_steps: ${evaluation.steps}
   log_every: 50
   save_seconds: 30.0
+
+# What meta-training sees besides the task as it is. Validation and scores use the task alone.
+mixture: []  # Such as [{task: {name: mnist}, optimizee: {name: mlp, width: [16, 32]}, count: 4}].
+tasks_per_update: 1
+scaling: 0.0
+scaling_of: weight  # Or problem.
+imitation: 0.0
+teacher: {name: adam, lr: 0.01}
 
 # For start=pretrained.
 pretraining:

@@ -2,16 +2,18 @@
 
 import difflib
 import inspect
+import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import hydra
 import pydantic
 import torch
 
+from metaopt.draws import key_of
 from metaopt.errors import UserError
 from metaopt.learners import LEARNERS
 from metaopt.optimizees import OPTIMIZEES
@@ -19,10 +21,11 @@ from metaopt.optimizers import RULES, Rule
 from metaopt.tasks import TASKS, Quadratics, Surface, Task
 from metaopt.tasks.classification import Classification
 from metaopt.tasks.solver import Solver
-from metaopt.training import Checkpoint, Estimator, Looped, Method, Start
-from metaopt.training.estimators import ESTIMATORS
+from metaopt.training import ESTIMATORS, Checkpoint, Estimator, Lessons, Looped, Method, Start
+from metaopt.training.checkpoints import shipped
 
 Section = dict[str, Any]
+_TRUNCATED_KEYS = "objective", "weights", "second_order", "normalize"
 
 
 @contextmanager
@@ -112,10 +115,40 @@ def build_model(config: Section) -> Solver:
 
 def build_estimator(config: Section) -> Estimator:
     section = config["estimator"]
-    if section.get("name") == "reptile":  # The truncated estimator's keys are in every config.
-        section = {"name": "reptile"}
-    more = {"objective": config["objective"]} if section.get("name") == "truncated" else {}
-    return make("estimator", section, ESTIMATORS, **more)
+    kind = _imported(section["_target_"]) if "_target_" in section else ESTIMATORS.get(section.get("name"), Estimator)
+    accepted = inspect.signature(kind).parameters
+    if section.get("second_order") and "noise" in section:
+        raise UserError("Evolution strategies take no derivatives. Set estimator.second_order=false.")
+    shared = {"objective": config["objective"]} | section  # The truncated estimator's keys are in every config.
+    own = {key: x for key, x in shared.items() if key in accepted or key not in _TRUNCATED_KEYS}
+    return make("estimator", own, ESTIMATORS)
+
+
+def build_lessons(config: Section, task: Task) -> Lessons:
+    with checking("mixture"):
+        families = [_Family.model_validate(family) for family in config["mixture"]]
+    tasks = []
+    for number, family in enumerate(families):
+        chooser = random.Random(key_of(config["seed"], "mixture", number))
+        for _ in range(family.count):
+            drawn = {"task": _drawn(family.task, chooser), "optimizee": _drawn(family.optimizee, chooser)}
+            tasks.append(build_task(drawn).to(task.device))
+    teacher = build_rule("teacher", config["teacher"]) if config["imitation"] else None
+    with checking(""):
+        keys = "tasks_per_update", "scaling", "scaling_of", "imitation"
+        return Lessons(mixture=tasks, teacher=teacher, **{key: config[key] for key in keys})
+
+
+class _Family(pydantic.BaseModel, extra="forbid"):
+    """`count` tasks of a mixture. Wherever a value is a list, each of them takes one of its items at random."""
+
+    task: Section
+    optimizee: Section = {}
+    count: Annotated[int, pydantic.Field(ge=1, le=1000)] = 1
+
+
+def _drawn(section: Section, chooser: random.Random) -> Section:
+    return {key: chooser.choice(x) if x and isinstance(x, list) else x for key, x in sorted(section.items())}
 
 
 def build_checkpoint(path: str | Path, task: Task) -> tuple[str, Solver]:
@@ -130,7 +163,7 @@ def build_contestant(entry: str | Section, task: Task, start: Start) -> tuple[st
     section = entry if isinstance(entry, dict) else {"name": entry}
     name = str(section.get("name"))
     arguments = {key: value for key, value in section.items() if key not in ("name", "label")}
-    if name not in RULES and (name.endswith(".safetensors") or "/" in name or Path(name).is_dir()):
+    if name not in RULES and (name.endswith(".safetensors") or "/" in name or Path(name).is_dir() or name in shipped()):
         label, solver = build_checkpoint(name, task)
         return str(section.get("label", label)), solver, False
     if "." in name:

@@ -107,7 +107,8 @@ class Train(Command):
         self.label, self.model = self.configured()
         self.estimator = building.build_estimator(config)
         self.meta_optimizer = building.build_rule("meta_optimizer", config["meta_optimizer"])
-        self.learns = bool(self.trainer.source(task, self.model, self.estimator).parameters)
+        self.lessons = building.build_lessons(config, task)
+        self.learns = bool(self.trainer.source(task, self.model, self.estimator, self.lessons).parameters)
         MetaStep(self.model, self.meta_optimizer)
         self.enter(self.label, self.model)
         self.enter_rivals(self.evaluation.baselines, getattr(self.model, "start", Start()))
@@ -127,7 +128,9 @@ class Train(Command):
             if not self.learns:
                 console.print(f"{self.label} has nothing to meta-learn, so it is scored as it is.")
             origin = origin | {"label": self.label}
-            standing = self.trainer.fit(self.task, self.model, self.meta_optimizer, folder, self.estimator, log, origin)
+            standing = self.trainer.fit(
+                self.task, self.model, self.meta_optimizer, folder, self.estimator, log, origin, self.lessons
+            )
         for name in "status", "updates", "validation", "last_validation", "skipped":
             result[name] = getattr(standing, name)
         result["train_seconds"] = round(before.seconds + standing.seconds, 3)
@@ -151,6 +154,7 @@ class Train(Command):
             "updates": whole.updates and whole.updates * plan.updates_each,
             "minutes": whole.minutes and whole.minutes * share,
         }
+        budget |= {"stagger": False, "shortest_horizon": None, "curriculum": ()}
         trainer = dataclasses.replace(whole, meta_batch=1, validate_every=plan.validate_every, **budget)
         trainer.source(self.task, learner)
         if self.learns and whole.minutes:

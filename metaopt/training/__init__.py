@@ -4,16 +4,31 @@ from metaopt.training.checkpoints import Checkpoint, load
 from metaopt.training.comparison import compare
 from metaopt.training.estimators import Estimator, Reptile, Truncated
 from metaopt.training.evaluation import Exam
+from metaopt.training.evolution import ES, PES, ESSingle
+from metaopt.training.lessons import Lessons
 from metaopt.training.looped import Looped
 from metaopt.training.method import Method
 from metaopt.training.start import Start
 from metaopt.training.trainer import Trainer
 from metaopt.training.tuning import tune
 
+ESTIMATORS: dict[str, type[Estimator]] = {
+    "truncated": Truncated,
+    "reptile": Reptile,
+    "es": ES,
+    "pes": PES,
+    "es_single": ESSingle,
+}
+
 __all__ = [
+    "ES",
+    "ESTIMATORS",
+    "PES",
     "Checkpoint",
+    "ESSingle",
     "Estimator",
     "Exam",
+    "Lessons",
     "Looped",
     "Method",
     "Reptile",

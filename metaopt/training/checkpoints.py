@@ -22,6 +22,7 @@ from metaopt.training.method import Method
 from metaopt.training.start import Start
 
 FORMAT = 1
+SHIPPED = Path(__file__).parents[1] / "trained"
 _TENSOR = "__tensor__"
 
 
@@ -43,8 +44,13 @@ def save(path: Path, model: Solver, **contents: Any) -> None:
         scratch.write_bytes(safetensors.torch.save(packed, {"metaopt": header}))
 
 
+def shipped() -> dict[str, Path]:
+    """The trained rules that come with the package, by name."""
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.safetensors"))}
+
+
 def load(path: str | Path) -> Rule:
-    """The trained rule in a checkpoint, or in a run's folder, ready for `TorchOptimizer`."""
+    """The trained rule in a checkpoint, in a run's folder, or shipped under that name, ready for `TorchOptimizer`."""
     return Checkpoint.read(path).rule().requires_grad_(False)
 
 
@@ -73,8 +79,12 @@ class Checkpoint:
     def read(cls, where: str | Path, device: torch.device | str = "cpu") -> "Checkpoint":
         path = Path(where).expanduser()
         path = path / "best.safetensors" if path.is_dir() else path
+        path = path if path.is_file() else shipped().get(str(where), path)
         if not path.is_file():
-            raise UserError(f"There is no checkpoint at {path}. Name a run's folder or its best.safetensors.")
+            raise UserError(
+                f"There is no checkpoint at {path}. Name a run's folder or its best.safetensors, "
+                f"or a shipped rule: {', '.join(shipped())}."
+            )
         try:
             with safetensors.safe_open(path, "pt") as file:
                 tensors = {name: file.get_tensor(name).to(device, copy=True) for name in file.keys()}  # noqa: SIM118

@@ -1,5 +1,6 @@
 """Solvers side by side on the same problems, the hand-designed ones tuned on others."""
 
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -52,10 +53,13 @@ def compare(
         tuning = tune(practice, solver, grids[label], per_decade) if label in tuned else None
         best = {criterion: tuning.best(criterion) for criterion in exam.task.criteria} if tuning else {}
         setting = best.get(exam.task.criteria[0], {})
+        began = time.perf_counter()
         outcome = exam(solver, [setting], detailed=True)
+        outcome.metrics[main].sum().item()  # Waits for the device.
+        seconds = time.perf_counter() - began
         if best.get("mean_loss", setting) != setting:
             outcome.metrics["mean_loss"] = exam(solver, [best["mean_loss"]]).metrics["mean_loss"]
-        score, details = exam.score(outcome), _details(outcome)
+        score, details = exam.score(outcome) | {"seconds": round(seconds, 3)}, _details(outcome)
         if tuning:
             criterion = exam.task.criteria[0]
             rates = tuning.by_rate(criterion)

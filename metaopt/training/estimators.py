@@ -10,11 +10,12 @@ from torch import Tensor
 
 from metaopt.arguments import NonNegative, checked
 from metaopt.errors import UserError
-from metaopt.tasks.base import Task
+from metaopt.tasks.base import Problems, Task
 from metaopt.training.method import Method
 from metaopt.training.unroll import Run, unroll
 
 Objective = Literal["train", "held_out", "query"]
+Weights = Literal["uniform", "last"] | list[NonNegative]
 
 
 class Surrogate(NamedTuple):
@@ -25,11 +26,29 @@ class Surrogate(NamedTuple):
 
 
 class Estimator:
+    def begin(self, task: Task, method: Method, problems: Problems, horizon: int) -> Run:
+        return method.begin(task, problems, horizon)
+
     def check(self, method: Method, horizon: int, window: int) -> None:
         """Refuses what it cannot train."""
 
     def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
         raise NotImplementedError
+
+
+def check_weights(weights: Weights, horizon: int) -> None:
+    if isinstance(weights, list) and (len(weights) != horizon or not any(weights)):
+        raise UserError(f"estimator.weights needs {horizon} weights, one a step of the horizon and not all 0.")
+
+
+def window_weights(weights: Weights, done: int, steps: int) -> dict[int, float]:
+    """By the number of steps taken, without zeros. They add up to 1."""
+    window = range(done + 1, done + steps + 1)
+    if isinstance(weights, list):
+        raw = {t: weights[t - 1] for t in window if weights[t - 1]}
+    else:
+        raw = dict.fromkeys(window if weights == "uniform" else window[-1:], 1.0)
+    return {t: weight / sum(raw.values()) for t, weight in raw.items()}
 
 
 class Truncated(Estimator):
@@ -44,20 +63,19 @@ class Truncated(Estimator):
     def __init__(
         self,
         objective: Objective = "train",
-        weights: Literal["uniform", "last"] | list[NonNegative] = "uniform",
+        weights: Weights = "uniform",
         second_order: bool = False,
         normalize: bool = False,
     ) -> None:
         self.objective, self.weights, self.second_order, self.normalize = objective, weights, second_order, normalize
 
     def check(self, method: Method, horizon: int, window: int) -> None:
-        if isinstance(self.weights, list) and (len(self.weights) != horizon or not any(self.weights)):
-            raise UserError(f"estimator.weights needs {horizon} weights, one a step of the horizon and not all 0.")
+        check_weights(self.weights, horizon)
         if self.second_order and method.rule.no_derivative:
             raise UserError(f"{method.rule.no_derivative} Set estimator.second_order=false or use another optimizer.")
 
     def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
-        weights, terms = self._weights(run.step, steps), {}
+        weights, terms = window_weights(self.weights, run.step, steps), {}
         for step in unroll(task, method.rule, run, steps, self.second_order):
             if self.objective == "train" and run.step in weights:  # This step has just measured the one before.
                 terms[run.step] = step.params, step.loss.detach(), step.grad.detach()
@@ -77,15 +95,6 @@ class Truncated(Estimator):
         scale = 1 / loss.abs().clamp(min=1e-12)[:, None] if self.normalize else 1.0
         cotangents = [grad * (weights[t] * scale) for t, (_, _, grad) in terms.items()]
         return Surrogate([params for params, _, _ in terms.values()], cotangents, loss, run)
-
-    def _weights(self, done: int, steps: int) -> dict[int, float]:
-        """By the number of steps taken, without zeros."""
-        window = range(done + 1, done + steps + 1)
-        if isinstance(self.weights, list):
-            raw = {t: self.weights[t - 1] for t in window if self.weights[t - 1]}
-        else:
-            raw = dict.fromkeys(window if self.weights == "uniform" else window[-1:], 1.0)
-        return {t: weight / sum(raw.values()) for t, weight in raw.items()}
 
 
 class Reptile(Estimator):
@@ -108,6 +117,3 @@ class Reptile(Estimator):
             *_, last = unroll(task, method.rule, run, steps)
             moved = run.state.params - method.rule.solution(last.after.state)
         return Surrogate([run.state.params], [moved], last.loss, last.after)
-
-
-ESTIMATORS: dict[str, type[Estimator]] = {"truncated": Truncated, "reptile": Reptile}

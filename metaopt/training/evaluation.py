@@ -15,6 +15,8 @@ from metaopt.tasks.episodes import Episodes
 from metaopt.tasks.solver import Grid, Outcome, Solver
 from metaopt.training.capture import Captured
 
+_MOST_CAPTURED_STEPS = 200  # A longer graph takes more time to record than it saves.
+
 
 @dataclass(frozen=True)
 class Exam:
@@ -33,7 +35,8 @@ class Exam:
     @torch.no_grad()
     def __call__(self, solver: Solver, grid: Grid | None = None, detailed: bool = False) -> Outcome:
         """Every tensor of the outcome begins [problems, settings]."""
-        grid, task, solve = grid or [{}], self.task, self._captured(solver)
+        grid, task = grid or [{}], self.task
+        solve = self._captured(solver) if self.steps <= _MOST_CAPTURED_STEPS else partial(solver.solve, task)
         copies = min(len(grid), task.rows_at_once)
         at_once, lines = task.rows_at_once // copies, []
         for first in range(0, self.problems, at_once):

@@ -39,6 +39,9 @@ class Source:
     def abandon(self) -> None:
         """Drops unfinished problems."""
 
+    def lengthen(self, horizon: int) -> None:
+        """Drops unfinished problems, and makes new ones last this long."""
+
     def state(self) -> dict[str, Any]:
         return {"batches": self.batches}
 
@@ -63,14 +66,15 @@ class Source:
 class Unrolls(Source):
     """Each call takes the open problems one window further, and fresh ones follow at the horizon."""
 
+    runs: list[Run]
+    captured: Captured[tuple[Gradient, list[Run]]]
+
     def __init__(
         self, task: Task, method: Method, estimator: Estimator, horizon: int, window: int, meta_batch: int, seed: int
     ) -> None:
         super().__init__(task, method, meta_batch, seed)
-        estimator.check(method, horizon, window)
-        self.method, self.estimator, self.horizon, self.window = method, estimator, horizon, window
-        self.runs: list[Run] = []
-        self.captured = Captured("Training", self._next_window, method, task.device)
+        self.method, self.estimator, self.window = method, estimator, window
+        self.lengthen(horizon)
 
     def __call__(self) -> Gradient:
         fresh = not self.runs
@@ -90,7 +94,7 @@ class Unrolls(Source):
         return total, [run] if run.step < self.horizon else []
 
     def begin(self, draws: Draws) -> Run:
-        return self.method.begin(self.task, self.task.sample(draws, "train"), self.horizon)
+        return self.estimator.begin(self.task, self.method, self.task.sample(draws, "train"), self.horizon)
 
     def advance(self, run: Run) -> tuple[Gradient, Run]:
         """The sum of one window's meta-gradients over the run's problems."""
@@ -104,18 +108,25 @@ class Unrolls(Source):
     def abandon(self) -> None:
         self.runs = []
 
+    def lengthen(self, horizon: int) -> None:
+        self.estimator.check(self.method, horizon, self.window)
+        self.horizon = horizon
+        self.runs = []
+        self.captured = Captured("Training", self._next_window, self.method, self.task.device)
+
     def state(self) -> dict[str, Any]:
-        runs = [{"state": run.state[:-1], "buffers": run.buffers, "step": run.step} for run in self.runs]
+        runs = [run._asdict() | {"problems": None, "state": run.state[:-1]} for run in self.runs]
         return super().state() | {"runs": runs}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         self.runs = [
             Run(
-                self.task.sample(draws, "train"),
-                State._make([*run["state"], self.task.layout]),
-                run["buffers"],
-                run["step"],
+                **run
+                | {
+                    "problems": self.task.sample(draws, "train"),
+                    "state": State._make([*run["state"], self.task.layout]),
+                }
             )
             for draws, run in zip(self.draws(self.task.rows_at_once), state["runs"], strict=False)
         ]

@@ -36,7 +36,11 @@ class Method(Solver):
         self.rule.bind(task.layout)
         self.start.bind(task, seed)
         self.to(task.device, task.dtype)
-        self.rule.init(torch.zeros(1, task.layout.size, device="meta"), task.layout, horizon=1)  # It may refuse.
+        self.check(task)
+
+    def check(self, task: Task) -> None:
+        """Lets the rule refuse a network that it cannot step."""
+        self.rule.init(torch.zeros(1, task.layout.size, device="meta"), task.layout, horizon=1)
 
     def describe(self) -> dict[str, Any]:
         return {"rule": describe_rule(self.rule), "start": self.start.arguments(), "layout": self.layout.shapes}

@@ -4,7 +4,8 @@ import json
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -24,11 +25,14 @@ from metaopt.tasks.base import Task
 from metaopt.tasks.episodes import Episodes
 from metaopt.tasks.solver import Solver
 from metaopt.training import checkpoints, ranks
+from metaopt.training.curriculum import Curriculum
 from metaopt.training.estimators import Estimator, Truncated
 from metaopt.training.evaluation import Exam, plain
 from metaopt.training.gradients import LearnerLosses, Source, Unrolls
+from metaopt.training.lessons import Lessons
 from metaopt.training.meta_step import MetaStep
 from metaopt.training.method import Method
+from metaopt.training.staggered import Staggered
 
 MOST_SKIPS_IN_A_ROW = 20
 Log = Callable[[dict[str, Any]], None]
@@ -56,6 +60,9 @@ class Trainer:
     A problem lasts `horizon` steps, and each meta-update covers `unroll` of them, by default all. Validation runs
     `validation_tasks` problems of their own split for `validation_steps`, by default the horizon. A learned start's
     rate is `start_rate` times the meta-optimizer's.
+
+    With `stagger`, problems end at different updates. With `shortest_horizon` they do so too, and each draws its
+    horizon, log-uniformly from there up. `curriculum` lists longer horizons to go on to; see `Curriculum`.
     """
 
     updates: Whole | None = None
@@ -63,6 +70,9 @@ class Trainer:
     horizon: Count = 100
     unroll: Count | None = None
     meta_batch: Count = 1
+    stagger: bool = False
+    shortest_horizon: Count | None = None
+    curriculum: tuple[Count, ...] = ()
     start_rate: NonNegative = 1.0
     validate_every: Count = 500
     validation_tasks: Count = 8
@@ -74,16 +84,34 @@ class Trainer:
     def __post_init__(self) -> None:
         if self.updates is None and self.minutes is None:
             raise UserError("Training needs a budget. Set trainer.updates or trainer.minutes.")
+        if (self.shortest_horizon or 0) > self.horizon:
+            raise UserError("trainer.shortest_horizon is longer than trainer.horizon. Lower it.")
+        if any(later <= earlier for earlier, later in pairwise([self.horizon, *self.curriculum])):
+            raise UserError("trainer.curriculum must rise from trainer.horizon, as in [200, 500] after 100.")
 
-    def source(self, task: Task, model: Solver, estimator: Estimator | None = None) -> Source:
+    def source(
+        self, task: Task, model: Solver, estimator: Estimator | None = None, lessons: Lessons | None = None
+    ) -> Source:
         with seeded(key_of(self.seed, "bind"), task.device):
             model.bind(task, self.seed)
         if isinstance(model, Learner):
+            if self.stagger or self.shortest_horizon or self.curriculum or lessons:
+                raise UserError(
+                    "A learner takes no steps, so it has no use for staggering, a curriculum, a mixture, scaling or a "
+                    "teacher. Leave them out."
+                )
             return LearnerLosses(cast(Episodes, task), model, self.meta_batch, self.seed)
-        window = self.unroll or self.horizon
-        return Unrolls(
-            task, cast(Method, model), estimator or Truncated(), self.horizon, window, self.meta_batch, self.seed
-        )
+
+        def unrolls(task: Task, estimator: Estimator, seed: int) -> Source:
+            method = cast(Method, model)
+            common = task, method, estimator, self.horizon, self.unroll or self.horizon, self.meta_batch, seed
+            for horizon in self.curriculum:
+                estimator.check(method, horizon, self.unroll or self.horizon)
+            return (
+                Staggered(*common, self.shortest_horizon) if self.stagger or self.shortest_horizon else Unrolls(*common)
+            )
+
+        return (lessons or Lessons()).source(task, cast(Method, model), estimator or Truncated(), self.seed, unrolls)
 
     def fit(
         self,
@@ -94,25 +122,28 @@ class Trainer:
         estimator: Estimator | None = None,
         log: Log = lambda metrics: None,
         origin: dict[str, Any] | None = None,
+        lessons: Lessons | None = None,
     ) -> Standing:
         """Trains `model` in place, going on from the folder's `last.safetensors` if there is one.
 
         `best.safetensors` holds the weights that validated best. `origin` is plain data to keep in the checkpoints.
         """
-        return _Training(
-            self, self.source(task, model, estimator), model, meta_optimizer, Path(folder), log, origin
-        ).run()
+        source = self.source(task, model, estimator, lessons)
+        return _Training(self, task, source, model, meta_optimizer, Path(folder), log, origin).run()
 
 
 class _Training:
     def __init__(
-        self, plan: Trainer, source: Source, model: Solver, rule: Rule, folder: Path, log: Log, origin: Any
+        self, plan: Trainer, task: Task, source: Source, model: Solver, rule: Rule, folder: Path, log: Log, origin: Any
     ) -> None:
         self.plan, self.source, self.model = plan, source, model
         self.folder, self.log, self.origin = folder, log, origin
         self.step, self.standing = MetaStep(model, rule, plan.start_rate), Standing()
         steps = plan.horizon if plan.validation_steps is None else plan.validation_steps
-        self.exam = Exam(source.task, "validation", plan.validation_tasks, steps, purpose="validate")
+        self.exam = Exam(task, "validation", plan.validation_tasks, steps, purpose="validate")
+        self.curriculum = Curriculum([plan.horizon, *plan.curriculum])
+        if plan.curriculum:
+            self.exam = replace(self.exam, steps=self.curriculum.next_horizon)
         self.writes = ranks.index() == 0
 
     def run(self) -> Standing:
@@ -183,6 +214,7 @@ class _Training:
             "grad_norm": means[1],
         }
         metrics |= {"lr": self.step.rate, "skipped": now.skipped}
+        metrics |= {"horizon": self.curriculum.horizon} if self.plan.curriculum else {}
         now.unlogged = []
         if validating:
             metrics["validation"] = self._validate()
@@ -193,7 +225,7 @@ class _Training:
     def _validate(self) -> float | None:
         now = self.standing
         now.last_validation = value = ranks.gather(plain(self.exam.validate(self.model)))[0]
-        if value is not None and self._finite() and (now.validation is None or value < now.validation):
+        if improved := value is not None and self._finite() and (now.validation is None or value < now.validation):
             now.validation = value
             if self.writes:
                 contents = {"origin": self.origin, "updates": now.updates, "validation": value}
@@ -202,7 +234,23 @@ class _Training:
             now.status = "diverged"
         if self.writes and not console.is_terminal:
             console.print(f"{self._caption()}, {now.seconds:.0f} s")
+        if self.plan.curriculum and now.status == "running":
+            self._follow_curriculum(improved)
         return value
+
+    def _follow_curriculum(self, improved: bool) -> None:
+        now, verdict = self.standing, self.curriculum.judge(improved)
+        if verdict == "stop":
+            now.status = "finished" if now.validation is not None else "diverged"
+        elif verdict == "advance":
+            ranks.gather(None)  # The first rank has written the best weights by now.
+            checkpoints.Checkpoint.read(self.folder).fill(self.model)
+            self._enter_stage()
+            now.validation = ranks.gather(plain(self.exam.validate(self.model)))[0]
+
+    def _enter_stage(self) -> None:
+        self.source.lengthen(self.curriculum.horizon)
+        self.exam = replace(self.exam, steps=self.curriculum.next_horizon)
 
     def _caption(self) -> str:
         value = self.standing.last_validation
@@ -215,6 +263,7 @@ class _Training:
         resume = {
             "standing": asdict(self.standing),
             "step": self.step.state(),
+            "curriculum": asdict(self.curriculum),
             "ranks": ranks.gather(self.source.state()),
         }
         if self.writes and self._finite():
@@ -238,4 +287,7 @@ class _Training:
         checkpoint.fill(self.model)
         self.standing = Standing(**resume["standing"])
         self.step.restore(resume["step"])
+        if self.plan.curriculum:
+            self.curriculum = Curriculum(**resume["curriculum"])
+            self._enter_stage()
         self.source.restore(resume["ranks"][ranks.index()])

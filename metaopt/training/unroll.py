@@ -18,6 +18,7 @@ class Run(NamedTuple):
     state: State
     buffers: Buffers
     step: int
+    carried: dict[str, Tensor] = {}  # noqa: RUF012  What an estimator keeps between windows, for each problem.
 
     def detach(self) -> "Run":
         return self._replace(state=self.state.map(Tensor.detach))
@@ -36,5 +37,6 @@ def unroll(task: Task, rule: Rule, run: Run, steps: int, second_order: bool = Fa
         params = run.state.params
         at = params, run.buffers, task.batch(run.problems, step), second_order
         loss, grad, buffers = task.gradient(*at)
-        run = Run(run.problems, rule.forward(run.state, grad, loss, partial(task.hessian, *at)), buffers, step + 1)
+        state = rule.forward(run.state, grad, loss, partial(task.hessian, *at))
+        run = Run(run.problems, state, buffers, step + 1, run.carried)
         yield Step(params, loss, grad, run)

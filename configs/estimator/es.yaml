@@ -1,0 +1,2 @@
+name: es
+noise: 0.01

@@ -1,0 +1,2 @@
+name: es_single
+noise: 0.01

@@ -1,0 +1,2 @@
+name: pes
+noise: 0.01
