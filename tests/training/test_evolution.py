@@ -25,7 +25,7 @@ class Drift(Rule):
         return now.params - 0.05 * now.grad + self.phi, memory
 
 
-def over_an_episode(estimator, window, pairs=20_000):
+def over_an_episode(estimator, window, pairs=250_000):
     task = Quadratics(dimension=2).to("cpu", torch.float64)
     source = Trainer(updates=1, horizon=HORIZON, unroll=window, meta_batch=pairs).source(
         task, Method(Drift()), estimator
@@ -36,12 +36,12 @@ def over_an_episode(estimator, window, pairs=20_000):
 @pytest.mark.parametrize(("kind", "window"), [(ES, HORIZON), (PES, 2), (ESSingle, 2), (PES, 1), (ESSingle, 1)])
 def test_estimates_add_up_to_the_exact_gradient_of_a_quadratic(kind, window):
     exact = over_an_episode(Truncated(second_order=True), HORIZON) * (HORIZON // window)
-    assert (over_an_episode(kind(noise=0.1), window) - exact).norm() < 0.04 * exact.norm()
+    assert (over_an_episode(kind(noise=0.1), window) - exact).norm() < 0.02 * exact.norm()
 
 
 def test_plain_es_in_short_windows_has_the_bias_of_truncation():
     truncated, estimate = over_an_episode(Truncated(second_order=True), 2), over_an_episode(ES(noise=1e-3), 2)
-    assert (estimate - truncated).norm() < 0.04 * truncated.norm()
+    assert (estimate - truncated).norm() < 0.02 * truncated.norm()
     assert (estimate - over_an_episode(PES(), 2)).norm() > 0.5 * truncated.norm()
 
 
