@@ -1,4 +1,5 @@
 import gzip
+import pickle
 from functools import partial
 
 import numpy as np
@@ -25,6 +26,22 @@ def write_digits():
         for name, x in arrays.items():
             data = bytes([0, 0, 8, x.ndim]) + np.array(x.shape, ">u4").tobytes() + x.astype(np.uint8).tobytes()
             (folder / (name + ".gz" * gzipped)).write_bytes(gzip.compress(data) if gzipped else data)
+        return arrays
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def write_cifar():
+    """Writes CIFAR-10's pickled batches, of 10 random images each. Gives their images and labels."""
+
+    def write(data_dir, batches=5):
+        folder, random, arrays = data_dir / "cifar-10-batches-py", np.random.default_rng(0), {}
+        folder.mkdir(parents=True)
+        for name in [*(f"data_batch_{number + 1}" for number in range(batches)), "test_batch"]:
+            images, labels = arrays[name] = random.integers(0, 256, (10, 32, 32, 3), np.uint8), random.permutation(10)
+            content = {"data": images.transpose(0, 3, 1, 2).reshape(10, -1), "labels": labels.tolist()}
+            (folder / name).write_bytes(pickle.dumps(content, protocol=2))
         return arrays
 
     return write

@@ -1,4 +1,4 @@
-"""Every shipped task × optimizee × optimizer or learner trains, or is refused at the start with the reason."""
+"""Shipped tasks × optimizees × optimizers or learners train, or are refused at the start with the reason."""
 
 import functools
 import math
@@ -19,14 +19,25 @@ from metaopt.cli.settings import General
 from metaopt.errors import UserError
 
 TINY = {
-    "task": {"image_size": 4, "ways": 2, "queries": 2, "train_queries": None, "shift": 1, "precision": "float32"},
-    "optimizee": {"width": 2, "filters": 4, "downsample": "stride"},
+    "task": {
+        "image_size": 4,
+        "ways": 2,
+        "queries": 2,
+        "train_queries": None,
+        "shift": 1,
+        "precision": "float32",
+        "context": 2,
+    },
+    "optimizee": {"width": 2, "filters": 4, "downsample": "stride", "heads": 1},
     "trainer": {"updates": 1, "horizon": 2, "meta_batch": 1, "validation_tasks": 1, "validation_steps": 1},
     "pretraining": {"updates_each": 1},
     "evaluation": {"tasks": 0, "baselines": []},
 }
 TINIER = {"width": 1, "filters": 1, "horizon": 1, "validation_steps": 0}  # A Hessian takes a pass for each weight.
 TWINS = {"fashion_mnist": "mnist", "beale": "ravine", "rosenbrock": "ravine", "saddle": "ravine"}  # But for `task`.
+# These share their machinery with a pair that meets every method, so they meet three.
+OTHER_PAIRS = {"cifar10": ["convnet", "resnet", "recurrent"], "autoencoder": ["mlp"], "text": ["transformer"]}
+FEW_METHODS = "adam", "coordinatewise_lstm", "maml"
 
 
 def shipped(group):
@@ -58,10 +69,12 @@ def config_of(task, optimizee, group, method):
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory, write_digits):
+def data(tmp_path_factory, write_digits, write_cifar):
     root, random = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
     for edition in "MNIST", "FashionMNIST":
         write_digits(root, edition)
+    write_cifar(root)
+    (root / "text.txt").write_text("To be fitted. " * 5)
     folders = [f"miniimagenet/{split}/{split}{n}" for split in ("train", "val", "test") for n in range(2)]
     alphabets = "images_background/Latin", "images_background/Hebrew", "images_evaluation/Tibetan"
     for folder in folders + [f"omniglot-py/{alphabet}/character01" for alphabet in alphabets]:
@@ -98,11 +111,17 @@ def test_each_trains_or_is_refused_with_the_reason(task, data, tmp_path, monkeyp
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     if task == "learn2learn":
         pytest.importorskip("learn2learn")
-    optimizees = shipped("optimizee") + ["none"] * (not compose(f"task={task}", "optimizer=sgd")["optimizee"])
-    own = {"image_folder": {"root": data / "miniimagenet"}, "learn2learn": {"queries": 15}}
-    for optimizee in optimizees:
+    optimizees = ["conv4", "mlp"] + ["none"] * (not compose(f"task={task}", "optimizer=sgd")["optimizee"])
+    own = {
+        "image_folder": {"root": data / "miniimagenet"},
+        "learn2learn": {"queries": 15},
+        "text": {"path": data / "text.txt"},
+    }
+    for optimizee in OTHER_PAIRS.get(task, optimizees):
         for group in "optimizer", "learner":
             for method in shipped(group):
+                if task in OTHER_PAIRS and method not in FEW_METHODS:
+                    continue
                 config = config_of(task, optimizee, group, method)
                 config["task"] |= own.get(task, {})
                 if task == "rosenbrock" and method in ("maml", "meta_sgd"):  # Their rates suit networks.

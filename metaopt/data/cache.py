@@ -50,10 +50,11 @@ def cached(
     image_format: ImageFormat,
     plan: Callable[[list[Source]], Mapping[str, Classes]],
     settings: object = None,
+    disjoint: bool = True,
 ) -> dict[str, ClassImages]:
     """Loads a data set. If the cache is not current, `plan` sorts the folder's files into splits and classes.
 
-    `settings` is whatever else the plan depends on, as JSON values.
+    `settings` is whatever else the plan depends on, as JSON values. With `disjoint`, no class may lie in two splits.
     """
     folder = Folder(folder.root.resolve(), folder.suffixes)
     key = _digest([str(folder.root), image_format.shape, settings])
@@ -68,7 +69,8 @@ def cached(
                 return splits
             with folder.open() as files:
                 planned = plan(files)
-                check_disjoint(planned, folder.root)
+                if disjoint:
+                    check_disjoint(planned, folder.root)
                 _write(path, stamp, name, planned, image_format)
             if splits := _read(path, stamp):
                 return splits

@@ -4,21 +4,16 @@ import gzip
 import math
 import zlib
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from metaopt.data.download import download
+from metaopt.data.labelled import CLASSES, Labelled
 from metaopt.errors import UserError
 
 Edition = Literal["MNIST", "FashionMNIST"]
-CLASSES = 10
 _MOST_BYTES = 2**30
-
-
-class Labelled(NamedTuple):
-    images: np.ndarray  # uint8 [N, height, width]
-    labels: np.ndarray  # uint8 [N]
 
 
 def load_mnist(data_dir: Path, edition: Edition) -> dict[str, Labelled]:
@@ -27,12 +22,7 @@ def load_mnist(data_dir: Path, edition: Edition) -> dict[str, Labelled]:
     test = _pair(data_dir, edition, "t10k")
     if images.shape[1:] != test.images.shape[1:]:
         raise UserError(f"The training and test images in {data_dir / edition} differ in size. Fetch them again.")
-    cut = len(images) - max(len(images) // 6, 1)
-    return {
-        "train": Labelled(images[:cut], labels[:cut]),
-        "validation": Labelled(images[cut:], labels[cut:]),
-        "test": test,
-    }
+    return Labelled(images, labels).hold_out(one_in=6) | {"test": test}
 
 
 def _pair(data_dir: Path, edition: Edition, part: str) -> Labelled:

@@ -1,4 +1,4 @@
-"""Reads the pickled images of learn2learn and of Ren et al. (2018) without running code from them.
+"""Reads the pickled images of CIFAR-10, learn2learn and Ren et al. (2018) without running code from them.
 
 Not even NumPy's own constructors are called: given an object dtype, they take bytes from the file for pointers.
 Inert stand-ins collect the bytes instead.
@@ -14,17 +14,22 @@ from metaopt.data.sources import Source
 from metaopt.errors import UserError
 
 
-def read_pickled_classes(file: Source) -> dict[str, list[np.ndarray]]:
-    """Maps each class name to its images, uint8 [height, width, 3]."""
+def read_pickle(file: Source) -> Any:
+    """Plain containers. `np.asarray` turns the stand-ins among them into arrays."""
     with file.open() as stream:
         try:
-            content = _DataUnpickler(stream, encoding="latin1").load()
+            return _DataUnpickler(stream, encoding="latin1").load()
         except _Forbidden as error:
             raise UserError(
                 f"{file.location} asks for {error}, which is not plain data and could run code. Use another copy."
             ) from error
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise file.unreadable(error) from error
+
+
+def read_pickled_classes(file: Source) -> dict[str, list[np.ndarray]]:
+    """Maps each class name to its images, uint8 [height, width, 3]."""
+    content = read_pickle(file)
     try:
         images = np.asarray(content["image_data"])
         if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] != 3 or not images.size:

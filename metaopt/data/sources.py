@@ -1,12 +1,14 @@
-"""The files of a data set, whether they lie on disk or in zips."""
+"""The files of a data set, whether they lie on disk or in archives."""
 
 import os
 import re
+import tarfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import IO
 from zipfile import BadZipFile, ZipFile
@@ -14,15 +16,20 @@ from zipfile import BadZipFile, ZipFile
 from metaopt.errors import UserError
 
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_MOST_TAR_BYTES = 2**30
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """One file. `parts` is its path below the data set's folder, as if every zip were unpacked where it lies."""
+    """One file. `parts` is its path below the data set's folder, as if every archive were unpacked where it lies."""
 
     parts: tuple[str, ...]
     location: str
     opener: Callable[[], IO[bytes]]
+
+    @classmethod
+    def at(cls, path: Path, root: Path | None = None) -> "Source":
+        return cls(path.parts[len((root or path.parent).parts) :], str(path), lambda: path.open("rb"))
 
     @property
     def name(self) -> str:
@@ -37,7 +44,7 @@ class Source:
         try:
             with self.opener() as stream:
                 yield stream
-        except (OSError, BadZipFile, zlib.error, RuntimeError) as error:
+        except (OSError, EOFError, BadZipFile, tarfile.TarError, zlib.error, RuntimeError) as error:
             raise self.unreadable(error) from error
 
     def unreadable(self, cause: object) -> UserError:
@@ -45,6 +52,19 @@ class Source:
             f"Cannot read {self.location}: {cause}. "
             "It may be a cut-off download, or a web page saved under this name. Fetch it again, or remove it."
         )
+
+    def untarred(self, suffixes: tuple[str, ...]) -> Iterator["Source"]:
+        """A compressed tar can only be read from front to back, so its members are held in memory."""
+        with self.open() as stream, tarfile.open(fileobj=stream) as archive:
+            for member in archive:
+                if member.offset_data + member.size > _MOST_TAR_BYTES:
+                    raise UserError(f"{self.location} holds more than 1 GiB. Unpack it, and remove the archive.")
+                wanted = member.isfile() and _belongs(member.name, suffixes)
+                if wanted and (content := archive.extractfile(member)):
+                    yield self.member(member.name, partial(BytesIO, content.read()))
+
+    def member(self, name: str, opener: Callable[[], IO[bytes]]) -> "Source":
+        return Source(self.parts[:-1] + PurePosixPath(name).parts, f"{name} in {self.location}", opener)
 
     def lines(self) -> list[str]:
         with self.open() as stream:
@@ -67,15 +87,13 @@ class Folder:
 
     @contextmanager
     def open(self) -> Iterator[list[Source]]:
-        """Lists the files in a fixed order. An unpacked file stands for its copy in a zip."""
+        """Lists the files in a fixed order. An unpacked file stands for its copy in an archive."""
         with ExitStack() as archives:
-            on_disk = [self._source(Path(path)) for path, _ in self._walk(str(self.root))]
+            on_disk = [Source.at(Path(path), self.root) for path, _ in self._walk(str(self.root))]
             zipped = [m for file in on_disk if file.name.endswith(".zip") for m in self._members(file, archives)]
-            by_path = {file.parts: file for file in zipped + on_disk}
+            tarred = [m for file in on_disk if file.name.endswith(".tar.gz") for m in file.untarred(self.suffixes)]
+            by_path = {file.parts: file for file in tarred + zipped + on_disk}
             yield [by_path[parts] for parts in sorted(by_path)]
-
-    def _source(self, path: Path) -> Source:
-        return Source(path.parts[len(self.root.parts) :], str(path), lambda: path.open("rb"))
 
     def _members(self, file: Source, archives: ExitStack) -> Iterator[Source]:
         try:
@@ -83,9 +101,8 @@ class Folder:
         except (OSError, BadZipFile) as error:
             raise file.unreadable(error) from error
         for member in archive.namelist():
-            parts = PurePosixPath(member).parts
-            if member.lower().endswith(self.suffixes) and not any(map(_is_hidden, parts)):
-                yield Source(file.parts[:-1] + parts, f"{member} in {file.location}", partial(archive.open, member))
+            if _belongs(member, self.suffixes):
+                yield file.member(member, partial(archive.open, member))
 
     def _walk(self, folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[tuple[str, os.stat_result]]:
         real = os.path.realpath(folder)
@@ -103,6 +120,10 @@ class Folder:
             raise UserError(
                 f"Cannot read {error.filename}: {error.strerror}. Check the path and its permissions."
             ) from error
+
+
+def _belongs(member: str, suffixes: tuple[str, ...]) -> bool:
+    return member.lower().endswith(suffixes) and not any(map(_is_hidden, PurePosixPath(member).parts))
 
 
 def _is_hidden(name: str) -> bool:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from metaopt.arguments import Count, Decay, Positive, Share, checked
 from metaopt.errors import UserError
 from metaopt.kernels.conv_block import RowsBlock
+from metaopt.optimizees.rows import image_shape
 
 BLOCKS = ("block1", "block2", "block3", "block4")
 SHRINKAGE = 2 ** len(BLOCKS)
@@ -50,7 +51,7 @@ class Conv4(nn.Sequential):
     @checked
     def __init__(
         self,
-        input_shape: tuple[Count, Count, Count],
+        input_shape: tuple[Count, ...],
         outputs: Count,
         filters: Count = 32,
         downsample: Literal["pool", "stride"] = "pool",
@@ -59,7 +60,7 @@ class Conv4(nn.Sequential):
         dropout: Decay = 0.0,
         feature_norm: Positive | None = None,
     ) -> None:
-        channels, height, width = input_shape
+        channels, height, width = image_shape(self, input_shape)
         pool = downsample == "pool"
         if pool and min(height, width) < SHRINKAGE:
             raise UserError(

@@ -5,16 +5,20 @@ from collections.abc import Callable
 from metaopt.tasks.base import Problems, Task
 from metaopt.tasks.episodes import Episodes
 from metaopt.tasks.image_episodes import ImageFolder, MiniImageNet, Omniglot
+from metaopt.tasks.images import CIFAR10, MNIST, Autoencoder, FashionMNIST
 from metaopt.tasks.learn2learn import Learn2Learn
-from metaopt.tasks.mnist import MNIST, FashionMNIST
 from metaopt.tasks.quadratics import Quadratics
 from metaopt.tasks.surfaces import Surface
+from metaopt.tasks.text import Text
 
 TASKS: dict[str, Callable[..., Task]] = {
     "quadratics": Quadratics,
     "surface": Surface,
     "mnist": MNIST,
     "fashion_mnist": FashionMNIST,
+    "cifar10": CIFAR10,
+    "autoencoder": Autoencoder,
+    "text": Text,
     "miniimagenet": MiniImageNet,
     "omniglot": Omniglot,
     "image_folder": ImageFolder,
@@ -22,8 +26,10 @@ TASKS: dict[str, Callable[..., Task]] = {
 }
 
 __all__ = [
+    "CIFAR10",
     "MNIST",
     "TASKS",
+    "Autoencoder",
     "Episodes",
     "FashionMNIST",
     "ImageFolder",
@@ -34,4 +40,5 @@ __all__ = [
     "Quadratics",
     "Surface",
     "Task",
+    "Text",
 ]

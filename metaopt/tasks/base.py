@@ -11,7 +11,18 @@ from metaopt.optimizees.layout import Layout
 from metaopt.optimizees.optimizee import Buffers
 
 Batch = Any
-_WEIGHTS_AT_ONCE = 2**18
+
+
+class Room(NamedTuple):
+    """How much is worked on at once."""
+
+    weights: int  # Over all rows.
+    activations: int  # Over all rows and examples.
+    examples: int  # When a whole split is scored.
+
+
+_CPU_ROOM = Room(2**18, 2**26, 500)
+_GPU_ROOM = Room(2**22, 2**29, 10_000)  # The activations take 2 GiB, which a 16 GB card can spare.
 
 
 class Problems(NamedTuple):
@@ -41,9 +52,13 @@ class Task:
         return self
 
     @property
+    def room(self) -> Room:
+        return _CPU_ROOM if self.device.type == "cpu" else _GPU_ROOM
+
+    @property
     def rows_at_once(self) -> int:
         """More rows than this are run in turns, which bounds memory."""
-        return max(1, _WEIGHTS_AT_ONCE // self.layout.size)
+        return max(1, self.room.weights // self.layout.size)
 
     def sample(self, draws: Draws, split: Split) -> Problems:
         return Problems(draws, split, {})

@@ -1,72 +1,49 @@
 """What tasks that train a classifier share."""
 
-from functools import partial
-from typing import Any, NamedTuple, Self
+from functools import cached_property, partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from metaopt.draws import Draws
-from metaopt.kernels.allocator import keep_large_blocks
 from metaopt.kernels.backend import fusing
 from metaopt.kernels.mlp import FusedGradient
 from metaopt.optimizees.mlp import MLP
-from metaopt.optimizees.optimizee import Buffers, Network, Optimizee, Precision
-from metaopt.tasks.base import Task
+from metaopt.optimizees.optimizee import Buffers
+from metaopt.optimizees.rows import for_rows
+from metaopt.tasks.supervised import Labelled, Supervised
 
 _MOST_FUSED_WEIGHTS = 2**16  # Beyond this, a library's threaded matrix products win.
 
 
-class Labelled(NamedTuple):
-    inputs: Tensor  # [problems, B, ...]
-    labels: Tensor  # [problems, B]
-    train: bool  # The network's mode: whether batch norm uses this batch's statistics, and dropout is on.
-
-
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Each row's mean, for logits [rows, B, classes] and labels [problems, B]."""
-    labels = labels.repeat_interleave(len(logits) // len(labels), 0) if len(labels) < len(logits) else labels
-    return -logits.mT.log_softmax(1).gather(1, labels[:, None]).mean((1, 2))
+    return -logits.mT.log_softmax(1).gather(1, for_rows(labels, len(logits))[:, None]).mean((1, 2))
 
 
 def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
     """Each row's share of right answers. Logits that are not finite give no right answer."""
     top, answers = logits.mT.max(1)  # Classes are often the outer axis in memory, where argmax is slow.
-    right = answers == labels.repeat_interleave(len(logits) // len(labels), 0)
+    right = answers == for_rows(labels, len(logits))
     return (right & (top - logits.mT.amin(1)).isfinite()).to(logits.dtype).mean(1)
 
 
-class Classification(Task):
+class Classification(Supervised):
     """Cross-entropy on batches of `Labelled` inputs."""
 
-    def __init__(self, network: Network, input_shape: tuple[int, ...], classes: int, precision: Precision) -> None:
-        self.optimizee = Optimizee(network, input_shape, classes, precision)
-        self.layout = self.optimizee.layout
-        self.convolutional = any(isinstance(layer, nn.Conv2d) for layer in self.optimizee.module.modules())
+    @cached_property
+    def _fuses(self) -> bool:
         module = self.optimizee.module
-        self._fuses = (
+        return (
             type(module) is MLP
             and module.fusable
-            and precision == "float32"
+            and self.optimizee.precision == "float32"
             and self.layout.size <= _MOST_FUSED_WEIGHTS
-            and type(self).loss is Classification.loss
+            and (type(self).loss, type(self).criterion) == (Classification.loss, Classification.criterion)
         )
-        if self.convolutional or self._fuses:
-            keep_large_blocks()
 
-    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
-        self.optimizee.module.to(device, dtype)
-        return super().to(device, dtype)
-
-    def initial_params(self, draws: Draws) -> Tensor:
-        return self.optimizee.initial_params(draws).to(self.dtype)
-
-    def initial_buffers(self) -> Buffers:
-        return self.optimizee.initial_buffers()
-
-    def loss(self, params: Tensor, buffers: Buffers, batch: Labelled) -> tuple[Tensor, Buffers]:
-        logits, buffers = self.optimizee(params, buffers, batch.inputs, batch.train)
-        return cross_entropy(logits, batch.labels), buffers
+    def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(outputs, targets)
 
     def gradient(
         self, params: Tensor, buffers: Buffers, batch: Labelled, differentiable: bool = False

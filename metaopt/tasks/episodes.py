@@ -12,7 +12,8 @@ from metaopt.errors import UserError
 from metaopt.optimizees.conv4 import Conv4
 from metaopt.optimizees.optimizee import Buffers, Network, Precision
 from metaopt.tasks.base import Problems
-from metaopt.tasks.classification import Classification, Labelled, accuracy, cross_entropy
+from metaopt.tasks.classification import Classification, accuracy, cross_entropy
+from metaopt.tasks.supervised import Labelled
 
 BatchNorm = Literal["support", "transductive", "frozen"]
 _PIXELS_AT_ONCE = 2**21

@@ -5,7 +5,8 @@ import torch
 
 import metaopt
 from metaopt.optimizees import MLP
-from metaopt.tasks.classification import Classification, Labelled
+from metaopt.tasks.classification import Classification
+from metaopt.tasks.supervised import Labelled
 
 pytestmark = pytest.mark.usefixtures("seeded_torch")
 SHAPES = [  # Features, width, depth, batch, problems and rows.

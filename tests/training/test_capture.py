@@ -19,7 +19,7 @@ from metaopt.learners import LEARNERS
 from metaopt.optimizees.conv4 import Conv4
 from metaopt.optimizees.mlp import MLP
 from metaopt.optimizers import SGD, Adam, CoordinatewiseLSTM, MetaLSTM, Now
-from metaopt.tasks import mnist
+from metaopt.tasks import images
 from metaopt.tasks.image_episodes import ImageEpisodes
 from metaopt.tasks.quadratics import Quadratics
 from metaopt.training import Exam, Method, Start, Trainer, Truncated, capture
@@ -80,8 +80,8 @@ def digits(network=lambda *sizes: MLP(*sizes, width=3)):
     draw = np.random.default_rng(0)
     split = Labelled(draw.integers(256, size=(12, 3, 3), dtype=np.uint8), draw.integers(10, size=12, dtype=np.uint8))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mnist, "load_mnist", lambda *_: dict.fromkeys(["train", "validation", "test"], split))
-        return mnist.MNIST(network, batch_size=4)
+        patch.setattr(images, "load_mnist", lambda *_: dict.fromkeys(["train", "validation", "test"], split))
+        return images.MNIST(network, batch_size=4)
 
 
 def episodes(**settings):

@@ -1,0 +1,2 @@
+name: recurrent
+width: 64

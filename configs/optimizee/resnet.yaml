@@ -1,0 +1,3 @@
+name: resnet
+depth: 14
+width: 8

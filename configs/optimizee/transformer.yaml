@@ -1,0 +1,4 @@
+name: transformer
+width: 48
+depth: 2
+heads: 4
