@@ -10,6 +10,7 @@ from metaopt.optimizers.lion import Lion
 from metaopt.optimizers.lstm_gac import GlobalAveragingLSTM
 from metaopt.optimizers.meta_lstm import MetaLSTM
 from metaopt.optimizers.meta_sgd import MetaSGD
+from metaopt.optimizers.mlp import PerParameterMLP
 from metaopt.optimizers.muon import Muon
 from metaopt.optimizers.newton import Newton
 from metaopt.optimizers.ntm_bfgs import NTMBFGS
@@ -41,6 +42,7 @@ __all__ = [
     "Nesterov",
     "Newton",
     "Now",
+    "PerParameterMLP",
     "RAdam",
     "RMSprop",
     "RNNprop",
