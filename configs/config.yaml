@@ -77,6 +77,7 @@ evaluation:
   tasks: 32
   baselines: [sgd, momentum, nesterov, rmsprop, adam]
   tuning_tasks: 4
+  rates: [0.0001, 30.0]  # The span that tuning tries first.
   rates_per_decade: 2
   tune: {}  # Values to try beside the rate, such as {momentum: [0.8, 0.9, 0.95]}.
   published: null

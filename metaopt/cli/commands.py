@@ -57,9 +57,8 @@ class Command:
         if not settings.tasks or ranks.index():
             return Comparison()
         exam = Exam(self.task, settings.split, settings.tasks, settings.steps, self.general.seed)
-        comparison = compare(
-            exam, self.solvers, self.tuned, settings.tuning_tasks, settings.tune, settings.rates_per_decade
-        )
+        grid = settings.tune, settings.rates_per_decade, settings.rates
+        comparison = compare(exam, self.solvers, self.tuned, settings.tuning_tasks, *grid)
         if settings.published is not None:
             next(iter(comparison.scores.values()))["published"] = settings.published
         return comparison

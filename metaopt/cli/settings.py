@@ -9,6 +9,7 @@ from metaopt.arguments import Count, Split, Whole
 from metaopt.kernels.backend import Backend
 
 Entries = list[str | dict[str, Any]]
+Rate = Annotated[float, Field(ge=1e-12, le=1e8)]
 
 
 class General(BaseModel):
@@ -31,6 +32,7 @@ class Evaluation(BaseModel, extra="forbid"):
     tasks: Whole
     baselines: Entries
     tuning_tasks: Count
+    rates: tuple[Rate, Rate]
     rates_per_decade: Annotated[Count, Field(le=20)]
     tune: dict[str, list[float]]
     published: float | None

@@ -10,7 +10,7 @@ from metaopt.arguments import Whole
 from metaopt.optimizers.arithmetic import Value
 
 Warmup = Whole | Literal["untuned_linear", "untuned_exponential"]
-Decay = Literal["none", "linear", "cosine"]
+Decay = Literal["none", "linear", "quadratic", "cosine"]
 
 
 def warmup(kind: Warmup, t: Tensor, beta2: Value) -> Tensor:
@@ -26,4 +26,6 @@ def warmup(kind: Warmup, t: Tensor, beta2: Value) -> Tensor:
 def decay(kind: Decay, share: Value, progress: Tensor) -> Tensor:
     """Falls from 1 to 0 over the last `share` of a run, of which `progress` is done."""
     left = ((1 - progress) / share).clamp(0, 1)
-    return left if kind == "linear" else (1 - torch.cos(math.pi * left)) / 2
+    if kind == "cosine":
+        return (1 - torch.cos(math.pi * left)) / 2
+    return left if kind == "linear" else left.square()

@@ -9,6 +9,7 @@ import pydantic
 import torch
 from rich.progress import track
 
+from metaopt.arguments import Split
 from metaopt.console import console
 from metaopt.errors import UserError
 from metaopt.tasks.episodes import Episodes
@@ -17,7 +18,7 @@ from metaopt.tasks.surfaces import Surface
 from metaopt.training.evaluation import Exam, interval, plain
 from metaopt.training.looped import Looped
 from metaopt.training.method import Method
-from metaopt.training.tuning import tune
+from metaopt.training.tuning import FIRST_RATES, tune
 
 Others = Mapping[str, Sequence[float]]
 
@@ -35,6 +36,7 @@ def compare(
     tuning_problems: int = 16,
     others: Others | None = None,
     per_decade: int = 2,
+    rates: tuple[float, float] = FIRST_RATES,
 ) -> Comparison:
     """Tunes the solvers labelled in `tuned`, by default all that are tunable, for each of the task's criteria.
 
@@ -42,7 +44,8 @@ def compare(
     first solver's, in accuracy or in final loss.
     """
     tuned = [label for label, solver in solvers.items() if solver.tunable] if tuned is None else tuned
-    practice = replace(exam, split="validation", problems=tuning_problems, purpose="tune")
+    split: Split = "validation" if exam.split == "test" else exam.split  # The best rate depends on a split's size.
+    practice = replace(exam, split=split, problems=tuning_problems, purpose="tune")
     for solver in solvers.values():
         solver.bind(exam.task)
     grids = check_comparable({label: solvers[label] for label in tuned}, others or {})
@@ -50,7 +53,7 @@ def compare(
     for label, solver in track(
         solvers.items(), "Scoring", console=console, transient=True, disable=not console.is_terminal
     ):
-        tuning = tune(practice, solver, grids[label], per_decade) if label in tuned else None
+        tuning = tune(practice, solver, grids[label], per_decade, rates) if label in tuned else None
         best = {criterion: tuning.best(criterion) for criterion in exam.task.criteria} if tuning else {}
         setting = best.get(exam.task.criteria[0], {})
         began = time.perf_counter()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from metaopt.tasks.solver import Solver
 from metaopt.training.evaluation import Exam, mean_or_inf
 
-_FIRST_DECADES = -4, 1.5
+FIRST_RATES = 1e-4, 30.0
 _WIDEST_DECADES = -12, 8
 _WIDENING = 2
 
@@ -30,11 +30,15 @@ class Tuning:
 
 
 def tune(
-    exam: Exam, solver: Solver, others: Mapping[str, Sequence[float]] | None = None, per_decade: int = 2
+    exam: Exam,
+    solver: Solver,
+    others: Mapping[str, Sequence[float]] | None = None,
+    per_decade: int = 2,
+    rates: tuple[float, float] = FIRST_RATES,
 ) -> Tuning:
-    """Tries rates from 1e-4 to 30, and two decades further whenever the best lies at an edge or all diverge."""
+    """Tries the span of `rates`, and two decades further whenever the best lies at an edge or all diverge."""
     others, tuning = others or {}, Tuning([], {criterion: [] for criterion in exam.task.criteria})
-    low, high = (round(decade * per_decade) for decade in _FIRST_DECADES)
+    low, high = sorted(round(math.log10(rate) * per_decade) for rate in rates)
     wanted, reach = list(range(low, high + 1)), _WIDENING * per_decade
 
     def rate(index: int) -> float:

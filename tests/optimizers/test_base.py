@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import optim
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
-from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, PolynomialLR
 from torch.testing import assert_close
 
 from metaopt import optimizers as rules
@@ -29,6 +29,7 @@ PAIRS = {
 PIECES = {
     "warmup": ({"warmup": 10}, {"schedule": partial(LinearLR, start_factor=0.1, total_iters=9)}),
     "linear": ({"decay": "linear"}, {"schedule": partial(LinearLR, start_factor=1, end_factor=0, total_iters=STEPS)}),
+    "quadratic": ({"decay": "quadratic"}, {"schedule": partial(PolynomialLR, total_iters=STEPS, power=2)}),
     "cosine": ({"decay": "cosine"}, {"schedule": partial(CosineAnnealingLR, T_max=STEPS)}),
     "trapezoid": (
         {"warmup": 5, "decay": "linear", "decay_share": 0.2},

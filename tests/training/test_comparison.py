@@ -75,6 +75,14 @@ def test_tuning_equals_a_torch_loop(exam, rule, make):
         assert tuning.best(criterion) == tuning.settings[values.argmin()]
 
 
+def test_a_narrow_first_span_widens_only_when_it_must():
+    def tried(best):
+        return list(tune(Exam(Bowl(1 / best), "test", 1, 2), Method(SGD()), rates=(0.001, 0.01)).by_rate("final_loss"))
+
+    assert tried(0.003) == [0.001, 0.003, 0.01]
+    assert tried(0.1) == [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1]
+
+
 @pytest.mark.parametrize("per_decade", [1, 2, 5])
 @pytest.mark.parametrize("best", [1e-9, 1e-4, 0.1, 100, 1e6])
 def test_the_grid_widens_until_the_best_is_inside(best, per_decade):
