@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +93,7 @@ class CommandLine:
 
     def parsed(self) -> list[Override]:
         try:
-            return OverridesParser.create().parse_overrides(self.overrides)
+            return [_parsed(override) for override in self.overrides]
         except OverrideParseException as error:
             raise UserError(
                 f"Cannot read '{error.override}'. Write key=value, and quote a value with spaces or brackets: "
@@ -129,6 +130,11 @@ class CommandLine:
         with hydra.initialize_config_module("metaopt_configs", version_base="1.3"):
             config: Any = OmegaConf.to_container(hydra.compose("config", [*overrides, *path]))
         return config
+
+
+@cache
+def _parsed(override: str) -> Override:
+    return OverridesParser.create().parse_overrides([override])[0]
 
 
 def key_in(override: str) -> str:
@@ -180,7 +186,7 @@ def explained(line: CommandLine) -> Iterator[None]:
                     f"There is no key '{key}' in the default {group}, which Hydra checks before it sweeps. "
                     f"If each swept {group} has it, write ++{key}=..."
                 ) from error
-            raise UserError(_unknown_key(key, line.skeleton())) from error
+            raise UserError(_unknown_key(key, _config_in(error) or line.skeleton())) from error
         if "Ambiguous value" in str(error):
             raise UserError(
                 f"{str(error).splitlines()[0]}. Add -m to sweep over it, or write a list: [a,b]."
@@ -191,6 +197,13 @@ def explained(line: CommandLine) -> Iterator[None]:
 def unknown(kind: str, name: str, known: list[str]) -> str:
     cause = f"There is no {kind} '{name}'." if name else f"No {kind} is named."
     return f"{cause} {_guess(name, known)}Choose from: {', '.join(known)}." if known else cause
+
+
+def _config_in(error: Exception) -> Any:
+    """The config that an override did not fit, which spares composing it again."""
+    node = getattr(error.__cause__, "parent_node", None)
+    root = None if node is None else OmegaConf.to_container(node._get_root())
+    return {key: x for key, x in root.items() if key != "hydra"} if isinstance(root, dict) else None
 
 
 def _unknown_key(key: str, config: dict[str, Any]) -> str:

@@ -26,7 +26,6 @@ from metaopt.errors import UserError
 from metaopt.interrupts import terminating_gently
 from metaopt.kernels.backend import backend
 from metaopt.reporting.loggers import Logger, WandbLogger
-from metaopt.reporting.plots import draw
 from metaopt.reporting.tables import print_scores
 from metaopt.training import ranks
 
@@ -160,6 +159,12 @@ class _Job:
             if result["scores"]:
                 print_scores(result["scores"])
             print(f"Results: {self.folder}")
+
+
+def draw(folder: Path) -> list[Path]:
+    from metaopt.reporting import plots  # matplotlib would delay the first step.
+
+    return plots.draw(folder)
 
 
 def _provenance(command: str, device: torch.device, data: str | None) -> Section:

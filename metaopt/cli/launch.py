@@ -1,16 +1,21 @@
 """Hands a command line to Hydra, as one job or as a sweep."""
 
+import gc
 import math
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import hydra
+from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from metaopt.cli.composing import CommandLine, explained, prepare, quoted
@@ -53,10 +58,8 @@ def _run(line: CommandLine) -> list[str]:
 
         def job(config: DictConfig) -> float:
             """Returns the validation score, which sweepers minimise."""
-            from metaopt.cli.job import run_job
-
             try:
-                result = run_job(line, config)
+                result = _job_module().run_job(line, config)
             except Exception as error:
                 if line.multirun:
                     raise
@@ -72,7 +75,23 @@ def _run(line: CommandLine) -> list[str]:
     return statuses
 
 
+def _job_module() -> ModuleType:
+    """Imports torch and the library. Garbage collection would only walk their objects, again and again."""
+    if (name := "metaopt.cli.job") not in sys.modules:
+        gc.disable()
+        try:
+            import_module(name)
+        finally:
+            gc.freeze()
+            gc.enable()
+    return import_module(name)
+
+
 def _under_hydra(line: CommandLine, job: Callable[[DictConfig], Any]) -> None:
-    # Hydra reads its arguments from sys.argv, and lets errors through only under this variable.
-    with patch.object(sys, "argv", ["metaopt", *line.arguments]), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+    mode = RunMode.MULTIRUN if line.get("hydra.mode") == "MULTIRUN" else None
+    with (
+        patch.object(sys, "argv", ["metaopt", *line.arguments]),
+        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),  # Otherwise Hydra lets no error through.
+        patch.object(Hydra, "get_mode", return_value=mode),  # It would compose the config once more to find this.
+    ):
         hydra.main("pkg://metaopt_configs", "config", version_base="1.3")(job)()

@@ -1,5 +1,7 @@
 """The `metaopt` command."""
 
+import atexit
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -12,7 +14,9 @@ INTERRUPTED = 130
 
 
 def main(arguments: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        atexit.register(gc.freeze)  # The last collection would take a second over what torch has imported.
     if not arguments or {"-h", "--help"} & set(arguments) or arguments == ["help"]:
         print(usage())
         return 0

@@ -92,13 +92,12 @@ def run_rows(line: CommandLine, rows: dict[str, Row], folder: Path, announce: Ca
         _run_row(name, rows[name], folder, line.other_flags)
 
     try:
-        while waiting:
+        while engine.overrides and waiting:
             ready = [name for name in waiting if not {*rows[name].needs} & {*waiting}]
             waiting = [name for name in waiting if name not in ready]
-            if engine.overrides:
-                spread(engine, ready, run, folder / ".launcher")
-            for name in () if engine.overrides else ready:
-                run(name)
+            spread(engine, ready, run, folder / ".launcher")
+        for name in waiting:
+            run(name)
     except KeyboardInterrupt:
         typed = [x for x in line.typed if key_in(x) not in ("run_dir", "resume")]
         again = shlex.join(["metaopt", line.command, *typed, f"run_dir={folder}"])

@@ -11,8 +11,6 @@ from metaopt.cli.composing import CommandLine, key_in, quoted
 from metaopt.cli.run_folder import ENDED, check_unused, free_to_change, fresh_name, read_json, write_json
 from metaopt.errors import UserError
 from metaopt.files import writing
-from metaopt.reporting.runs import is_sweep, read_sweep
-from metaopt.reporting.sweeps import print_sweep
 
 
 def sweep_folder(line: CommandLine) -> Path | None:
@@ -23,7 +21,7 @@ def sweep_folder(line: CommandLine) -> Path | None:
     folder = Path(resume if isinstance(resume, str) else str(line.get("run_dir") or fresh_name())).expanduser()
     if {"--cfg", "-c", "--info", "-i"} & {key_in(flag) for flag in line.flags}:
         return None
-    if resume and is_sweep(folder):
+    if resume and (folder / "sweep.json").exists():
         return folder
     if not line.multirun:
         return None
@@ -58,6 +56,9 @@ def sweeping(line: CommandLine, folder: Path) -> Iterator[CommandLine]:
 
 def conclude(folder: Path) -> int:
     """Prints the table, and returns the exit status."""
+    from metaopt.reporting.runs import read_sweep  # These imports would delay every config error.
+    from metaopt.reporting.sweeps import print_sweep
+
     print_sweep(folder)
     print(f"Sweep: {folder}")
     return int(any(job.status not in ENDED for job in read_sweep(folder)[1]))

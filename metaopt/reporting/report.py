@@ -1,6 +1,7 @@
 """A report over runs and sweeps: one self-contained page, and its tables as Markdown, LaTeX and CSV."""
 
 from base64 import b64encode
+from dataclasses import replace
 from html import escape
 from itertools import starmap
 from pathlib import Path
@@ -23,6 +24,7 @@ from metaopt.reporting.runs import Run, is_sweep, read_run, read_sweep
 from metaopt.reporting.sweeps import sweep_table
 from metaopt.reporting.tables import scores_table
 
+UNPRINTED = "seed", "data", "updates", "seconds", "device", "from"  # A terminal is too narrow for these columns.
 HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -83,7 +85,7 @@ def write_summary(folder: Path, title: str, tables: list[Table], figures: dict[s
         page += _heading(name) + (_image(path, (folder / path).read_bytes()) if name in drawn else "<p>Not run.</p>\n")
     page += _heading("Runs") + "".join(_fold(f"{name}: {run.status}", _run(run, {})) for name, run in runs.items())
     for table in tables:
-        print_table(table)
+        print_table(replace(table, rows=[{k: x for k, x in row.items() if k not in UNPRINTED} for row in table.rows]))
         print()
     print(*_write(folder, page, tables, drawn), sep="\n")
 

@@ -1,5 +1,8 @@
 import gzip
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,3 +78,14 @@ def test_cut_off_foreign_and_newer_checkpoints_are_refused(trained, metaopt):
 def test_weights_of_another_shape_are_refused(trained, quadratics, metaopt):
     said = metaopt(f"train {quadratics} optimizer.width=3 init_from={trained}", status=2)
     assert "another method or network" in refusal(said)
+
+
+def test_help_and_mistyped_configs_are_answered_without_torch():
+    lines = ["--help", "trian", "train task=mnsit", "train trainer.unrol=3", "reproduce paper=ravi2017 sed=1"]
+    code = f"""
+import sys
+from metaopt.cli.main import main
+assert [main(line.split()) for line in {lines}] == [0, 2, 2, 2, 2]
+assert not {{"torch", "matplotlib", "wandb", "numba"}} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
