@@ -74,7 +74,12 @@ def trained(tmp_path_factory, quadratics):
 
 @pytest.fixture
 def result():
-    return lambda folder: json.loads((folder / "result.json").read_text())
+    """Without its timings, which never repeat."""
+    return lambda folder: json.loads((folder / "result.json").read_text(), object_hook=_untimed)
+
+
+def _untimed(record):
+    return {key: x for key, x in record.items() if key != "seconds"}
 
 
 @pytest.fixture
@@ -86,7 +91,7 @@ def numbers(result):
         for path in folder.rglob("*.safetensors"):
             found[path.relative_to(folder)] = {name: x.numpy().tobytes() for name, x in load_file(path).items()}
         for path in folder.rglob("metrics.jsonl"):
-            found[path.relative_to(folder)] = [json.loads(x) | {"seconds": 0} for x in path.read_text().splitlines()]
+            found[path.relative_to(folder)] = [_untimed(json.loads(x)) for x in path.read_text().splitlines()]
         return found
 
     return read
