@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from safetensors.torch import save_file
 
 from metaopt.data.cache import ClassImages
 from metaopt.optimizees import Conv4
@@ -61,6 +63,21 @@ def make_episodes():
         return ImageEpisodes(splits, **defaults | episode)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def art(tmp_path_factory):
+    """The arguments of a style transfer with random VGG weights, between five pictures of noise."""
+    folder, random, weights = tmp_path_factory.mktemp("art"), np.random.default_rng(0), {}
+    widths = 3, 64, 64, 128, 128, 256, 256, 256, 512
+    for index, before, after in zip((0, 2, 5, 7, 10, 12, 14, 17), widths, widths[1:], strict=False):
+        weights[f"features.{index}.weight"] = random.normal(0, (4.5 * before) ** -0.5, (after, before, 3, 3))
+        weights[f"features.{index}.bias"] = random.normal(0, 0.1, after)
+    save_file({name: torch.tensor(x).float() for name, x in weights.items()}, folder / "vgg16.safetensors")
+    (folder / "photos").mkdir()
+    for number in range(5):
+        Image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).save(folder / "photos" / f"{number}.png")
+    return {"data_dir": folder, "root": folder / "photos", "image_size": 8}
 
 
 @pytest.fixture

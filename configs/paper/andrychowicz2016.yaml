@@ -68,13 +68,15 @@ runs:
     budgets:
       quick: *few_steps
       cpu: [trainer.updates=1000]
-      paper: [trainer.updates=20000, trainer.horizon=128, trainer.unroll=32]
-    minutes: {quick: 0.5, cpu: 60, paper: 1000}
+      paper: [trainer.updates=20000, trainer.unroll=32, evaluation.tasks=100]
+    minutes: {quick: 0.2, cpu: 45, paper: 650}
   art_transfer:
     command: compare
-    overrides: [checkpoint=@art, task.image_size=128]
-    budgets: {quick: *few_steps}
-    minutes: {quick: 0.5, cpu: 60, paper: 60}
+    overrides: [checkpoint=@art, task.style=mosaic, task.image_size=128]
+    budgets:
+      quick: *few_steps
+      cpu: [evaluation.tasks=4, evaluation.tuning_tasks=2]
+    minutes: {quick: 0.4, cpu: 60, paper: 400}
 
   lstm_gac:
     overrides: [task=quadratics, optimizer=lstm_gac]

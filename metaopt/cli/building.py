@@ -18,7 +18,7 @@ from metaopt.errors import UserError
 from metaopt.learners import LEARNERS
 from metaopt.optimizees import OPTIMIZEES
 from metaopt.optimizers import RULES, Rule
-from metaopt.tasks import TASKS, Quadratics, Surface, Task
+from metaopt.tasks import TASKS, Quadratics, StyleTransfer, Surface, Task
 from metaopt.tasks.classification import Classification
 from metaopt.tasks.solver import Solver
 from metaopt.training import ESTIMATORS, Checkpoint, Estimator, Lessons, Looped, Method, Start
@@ -86,7 +86,7 @@ def build_task(config: Section) -> Task:
     if not config["optimizee"] and isinstance(kind, type) and issubclass(kind, Classification):
         raise UserError(f"task={section['name']} needs a network. Choose one: optimizee={' or '.join(OPTIMIZEES)}.")
     if config["optimizee"]:
-        if kind in (Quadratics, Surface):
+        if kind in (Quadratics, StyleTransfer, Surface):
             raise UserError(f"task={section['name']} optimizes a plain vector, not a network. Leave out `optimizee`.")
         more["network"] = partial(make, "optimizee", config["optimizee"], OPTIMIZEES)
     if isinstance(section.get("tasksets"), dict):

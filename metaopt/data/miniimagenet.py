@@ -24,8 +24,14 @@ miniImageNet has no official download; docs/data.md says where to get it."""
 
 
 def load_miniimagenet(data_dir: Path, size: int) -> dict[str, ClassImages]:
-    """Reads the set from `data_dir/miniimagenet`, however that is spelled, or from `data_dir` itself."""
-    image_format = ImageFormat(size, channels=3)
+    image_format, folder = ImageFormat(size, channels=3), find(data_dir)
+    splits = cached("miniimagenet", folder, image_format, partial(plan, folder.root, image_format))
+    warn_if_unusual("miniImageNet", splits, classes=(64, 16, 20), per_class=600)
+    return splits
+
+
+def find(data_dir: Path) -> Folder:
+    """`data_dir/miniimagenet`, however that is spelled, or `data_dir` itself."""
     root = find_folder(
         data_dir,
         name=r"mini[-_ ]?imagenet",
@@ -36,13 +42,10 @@ def load_miniimagenet(data_dir: Path, size: int) -> dict[str, ClassImages]:
             f"There is no miniImageNet in {data_dir}. Put it in {data_dir / 'miniimagenet'}, "
             f"or set data_dir or METAOPT_DATA to its folder. {_LAYOUTS}"
         )
-    folder = Folder(root, (*IMAGE_SUFFIXES, ".csv", ".pkl", ".zip"))
-    splits = cached("miniimagenet", folder, image_format, partial(_plan, root, image_format))
-    warn_if_unusual("miniImageNet", splits, classes=(64, 16, 20), per_class=600)
-    return splits
+    return Folder(root, (*IMAGE_SUFFIXES, ".csv", ".pkl", ".zip"))
 
 
-def _plan(root: Path, image_format: ImageFormat, files: list[Source]) -> dict[str, Classes]:
+def plan(root: Path, image_format: ImageFormat, files: list[Source]) -> dict[str, Classes]:
     folders = class_folders(files)
     if not missing_splits(folders):
         return decoders(folders, image_format)

@@ -13,6 +13,7 @@ from metaopt.files import atomic
 from metaopt.reporting.axes import THEME, ceiling_over, count_along, fit, numbers, panels, plain_ticks, style
 from metaopt.reporting.cells import text
 from metaopt.reporting.paths import animate, paths_figure
+from metaopt.reporting.pictures import pictures_figure
 from metaopt.reporting.runs import Curve, Method, Number, Response, read_details, read_metrics
 
 Methods = dict[str, Method]
@@ -56,6 +57,7 @@ def render(folder: Path) -> dict[str, bytes]:
             "rates.png": rates_figure(methods),
             "gates.png": gates_figure(methods),
             "updates.png": updates_figure(details.get("responses", [])),
+            "pictures.png": pictures_figure(details.get("pictures", {})),
             "paths.png": paths_figure(methods, surface) if surface else None,
         }
         pictures = {name: _png(figure) for name, figure in figures.items() if figure}

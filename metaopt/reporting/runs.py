@@ -74,6 +74,7 @@ class Details(TypedDict):
     methods: dict[str, Method]
     surface: NotRequired[Surface | None]
     responses: NotRequired[list[Response]]
+    pictures: NotRequired[dict[str, str]]  # PNG files in base64.
 
 
 class Record(TypedDict):

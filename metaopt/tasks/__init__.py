@@ -8,6 +8,7 @@ from metaopt.tasks.image_episodes import ImageFolder, MiniImageNet, Omniglot
 from metaopt.tasks.images import CIFAR10, MNIST, Autoencoder, FashionMNIST
 from metaopt.tasks.learn2learn import Learn2Learn
 from metaopt.tasks.quadratics import Quadratics
+from metaopt.tasks.style_transfer import StyleTransfer
 from metaopt.tasks.surfaces import Surface
 from metaopt.tasks.text import Text
 
@@ -19,6 +20,7 @@ TASKS: dict[str, Callable[..., Task]] = {
     "cifar10": CIFAR10,
     "autoencoder": Autoencoder,
     "text": Text,
+    "style_transfer": StyleTransfer,
     "miniimagenet": MiniImageNet,
     "omniglot": Omniglot,
     "image_folder": ImageFolder,
@@ -38,6 +40,7 @@ __all__ = [
     "Omniglot",
     "Problems",
     "Quadratics",
+    "StyleTransfer",
     "Surface",
     "Task",
     "Text",

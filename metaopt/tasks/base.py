@@ -85,6 +85,10 @@ class Task:
         """Each row's scores, once it has been optimized."""
         return {"final_loss": self.loss(params, buffers, self.batch(problems, 0))[0]}
 
+    def pictures(self, params: Tensor, problems: Problems) -> dict[str, Tensor]:
+        """uint8 [rows, height, width, 3] for pictures.png: what each row was given, and its `result`."""
+        return {}
+
     def gradient(
         self, params: Tensor, buffers: Buffers, batch: Batch, differentiable: bool = False
     ) -> tuple[Tensor, Tensor, Buffers]:

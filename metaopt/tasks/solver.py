@@ -12,6 +12,7 @@ Grid = list[dict[str, float]]  # Settings of hyperparameters. Every problem is s
 class Outcome(NamedTuple):
     metrics: dict[str, Tensor]  # [rows]
     curves: dict[str, Tensor]  # [rows, steps]
+    pictures: dict[str, Tensor] = {}  # noqa: RUF012  As `Task.pictures`.
 
 
 class Solver(nn.Module):

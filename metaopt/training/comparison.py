@@ -1,5 +1,7 @@
 """Solvers side by side on the same problems, the hand-designed ones tuned on others."""
 
+import base64
+import io
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,6 +9,7 @@ from typing import Any
 
 import pydantic
 import torch
+from PIL import Image
 from rich.progress import track
 
 from metaopt.arguments import Split
@@ -21,6 +24,7 @@ from metaopt.training.method import Method
 from metaopt.training.tuning import FIRST_RATES, tune
 
 Others = Mapping[str, Sequence[float]]
+_PICTURED_PROBLEMS = 4
 
 
 @dataclass
@@ -78,6 +82,8 @@ def compare(
         else:
             score["gap"], score["gap_ci95"] = interval(outcome.metrics[main][:, 0] - first)
         comparison.scores[label], comparison.details["methods"][label] = score, details
+        for name, pictures in outcome.pictures.items():
+            comparison.details.setdefault("pictures", {})[label if name == "result" else name] = _png(pictures)
     if isinstance(exam.task, Surface):
         comparison.details["surface"] = exam.task.contours()
     return comparison
@@ -115,6 +121,13 @@ def _check_value(method: Method, name: str, value: float) -> None:
         type(method.rule)(**arguments)
     except pydantic.ValidationError as error:
         raise UserError(f"{method.name} cannot be tuned at {name}={value}. {error.errors()[0]['msg']}.") from error
+
+
+def _png(pictures: torch.Tensor) -> str:
+    """Those of the first problems, one above the other, in base64."""
+    content = io.BytesIO()
+    Image.fromarray(pictures[:_PICTURED_PROBLEMS, 0].flatten(0, 1).cpu().numpy()).save(content, "PNG")
+    return base64.b64encode(content.getvalue()).decode()
 
 
 def _details(outcome: Outcome) -> dict[str, Any]:

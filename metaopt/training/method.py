@@ -73,7 +73,10 @@ class Method(Solver):
         curves["loss"] = [*losses, task.loss(solution, run.buffers, task.batch(problems, steps))[0]]
         metrics = task.metrics(solution, run.buffers, problems) | rule.observe(run.state)
         metrics["mean_loss"] = torch.stack(losses or curves["loss"]).mean(0)
-        return Outcome(metrics, {name: torch.stack(values, 1) for name, values in curves.items() if detailed})
+        if not detailed:
+            return Outcome(metrics, {})
+        stacked = {name: torch.stack(values, 1) for name, values in curves.items()}
+        return Outcome(metrics, stacked, task.pictures(solution, problems))
 
 
 def _column(task: Task, grid: Grid, name: str) -> Tensor:

@@ -19,7 +19,7 @@ from metaopt.learners import LEARNERS
 from metaopt.optimizees.conv4 import Conv4
 from metaopt.optimizees.mlp import MLP
 from metaopt.optimizers import SGD, Adam, CoordinatewiseLSTM, MetaLSTM, Now
-from metaopt.tasks import images
+from metaopt.tasks import StyleTransfer, images
 from metaopt.tasks.image_episodes import ImageEpisodes
 from metaopt.tasks.quadratics import Quadratics
 from metaopt.training import Exam, Method, Start, Trainer, Truncated, capture
@@ -165,6 +165,17 @@ def test_scores_are_the_same_and_follow_the_weights(device, name, capsys):
         outcome = exam(solver, grid, detailed=True)
     assert [len(x.graphs) for x in exam._latest.values()] == [1] and not capsys.readouterr().err
     torch.testing.assert_close(outcome, Exam(task, "test", 2, 1)(solver, grid, detailed=True))
+
+
+def test_neural_art_is_captured(device, art, monkeypatch, tmp_path):
+    monkeypatch.setenv("METAOPT_CACHE", str(tmp_path))
+    task = StyleTransfer(**art)
+    monkeypatch.setitem(TRAININGS, "art", lambda: (task, lstm_method(), Truncated(normalize=True), 1, 1))
+    torch.testing.assert_close(train("art", device, graphs=True), train("art", device, graphs=False))
+    exam, solver = Exam(task, "test", problems=1, steps=1), Method(Adam())
+    first, *_, last = (exam(solver, detailed=True) for _ in range(CALLS))
+    assert [len(x.graphs) for x in exam._latest.values()] == [1]
+    torch.testing.assert_close(first, last)
 
 
 def test_a_graph_does_not_outlive_the_settings_that_it_fixed(device):
