@@ -69,8 +69,8 @@ def compare(
         score, details = exam.score(outcome) | {"seconds": round(seconds, 3)}, _details(outcome)
         if tuning:
             criterion = exam.task.criteria[0]
-            rates = tuning.by_rate(criterion)
-            details["tuning"] = {"metric": criterion, "lr": list(rates), "value": plain(list(rates.values()))}
+            tried = tuning.by_rate(criterion)
+            details["tuning"] = {"metric": criterion, "lr": list(tried), "value": plain(list(tried.values()))}
             score |= {"lr": setting["lr"]} | ({"mean_loss_lr": best["mean_loss"]["lr"]} if "mean_loss" in best else {})
             score |= {"tuned": {name: setting[name] for name in grids[label]}} if grids[label] else {}
         elif isinstance(solver, Method) and solver.rule.tunable:
