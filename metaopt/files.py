@@ -10,6 +10,8 @@ from platformdirs import user_cache_path
 
 from metaopt.errors import UserError
 
+JSON_FORMAT = 1  # Of the files that describe a run or a sweep.
+
 
 def cache_dir() -> Path:
     """The writable folder for decoded images: `$METAOPT_CACHE`, else the user's cache folder."""
@@ -19,6 +21,11 @@ def cache_dir() -> Path:
 def data_dir(chosen: str | Path | None = None) -> Path:
     """The folder of data sets, which may be read-only: the chosen one, `$METAOPT_DATA`, or one in the cache."""
     return Path(chosen or os.environ.get("METAOPT_DATA") or cache_dir() / "data").expanduser()
+
+
+def refuse_newer(path: Path, found: object, known: int) -> None:
+    if isinstance(found, int) and found > known:
+        raise UserError(f"{path} has format {found}, and this metaopt reads format {known}. Upgrade metaopt.")
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """From sections of the config to the library's objects."""
 
-import difflib
 import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +12,7 @@ import hydra
 import pydantic
 import torch
 
+from metaopt.cli.composing import guess
 from metaopt.draws import key_of
 from metaopt.errors import UserError
 from metaopt.learners import LEARNERS
@@ -49,8 +49,8 @@ def make(where: str, section: Section, registry: Mapping[str, Callable[..., Any]
     arguments = {key: value for key, value in section.items() if key not in ("name", "kind", "label", "_target_")}
     name = section.get("kind", section.get("name"))
     if "_target_" not in section and name not in registry:
-        guess = "".join(f" Did you mean '{x}'?" for x in difflib.get_close_matches(str(name), registry, 1))
-        raise UserError(f"{where} cannot be '{name}'.{guess} Choose from: {', '.join(registry)}.")
+        known = list(registry)
+        raise UserError(f"{where} cannot be '{name}'. {guess(str(name), known)}Choose from: {', '.join(known)}.")
     kind = _imported(section["_target_"]) if "_target_" in section else registry[str(name)]
     with checking(where):
         return kind(*inputs, **arguments | more)

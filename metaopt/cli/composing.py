@@ -21,6 +21,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from metaopt.cli.usage import GROUPS
 from metaopt.errors import UserError
+from metaopt.reporting.keys import flattened, key_in
 
 HAND_DESIGNED = (
     *("sgd", "momentum", "nesterov", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "radam"),
@@ -109,6 +110,10 @@ class CommandLine:
     def given(self) -> set[str]:
         return {override.key_or_group for override in self.parsed()}
 
+    def folder(self, default: Path) -> Path:
+        resume = self.get("resume")
+        return Path(resume if isinstance(resume, str) else str(self.get("run_dir") or default)).expanduser()
+
     def plus(self, before: list[str], after: list[str]) -> "CommandLine":
         return replace(self, overrides=[*before, *self.overrides, *after])
 
@@ -135,10 +140,6 @@ class CommandLine:
 @cache
 def _parsed(override: str) -> Override:
     return OverridesParser.create().parse_overrides([override])[0]
-
-
-def key_in(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def quoted(text: object) -> str:
@@ -196,7 +197,7 @@ def explained(line: CommandLine) -> Iterator[None]:
 
 def unknown(kind: str, name: str, known: list[str]) -> str:
     cause = f"There is no {kind} '{name}'." if name else f"No {kind} is named."
-    return f"{cause} {_guess(name, known)}Choose from: {', '.join(known)}." if known else cause
+    return f"{cause} {guess(name, known)}Choose from: {', '.join(known)}." if known else cause
 
 
 def _config_in(error: Exception) -> Any:
@@ -212,15 +213,8 @@ def _unknown_key(key: str, config: dict[str, Any]) -> str:
     known, section = list(flattened(config)), key.rpartition(".")[0]
     near = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
     remedy = f"{section} has: {', '.join(near)}." if section and near else "Add --cfg job to list the keys."
-    return f"There is no key '{key}' in this config. {_guess(key, [*known, *CHOICES])}{remedy}"
+    return f"There is no key '{key}' in this config. {guess(key, [*known, *CHOICES])}{remedy}"
 
 
-def _guess(word: str, known: list[str]) -> str:
+def guess(word: str, known: list[str]) -> str:
     return "".join(f"Did you mean '{match}'? " for match in difflib.get_close_matches(word, known, 1, 0.7))
-
-
-def flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
-    return flat

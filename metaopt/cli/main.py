@@ -62,8 +62,6 @@ def _report(arguments: list[str]) -> int:
     from metaopt.reporting.report import write_report
 
     folders = [Path(argument).expanduser() for argument in arguments if not argument.startswith("out=")]
-    if not folders:
-        raise UserError("There is nothing to report. Name the folders of runs or sweeps: metaopt report RUN...")
     out = [Path(argument.removeprefix("out=")).expanduser() for argument in arguments if argument.startswith("out=")]
-    print(*write_report(folders, out[-1] if out else folders[0]), sep="\n")
+    print(*write_report(folders, out[-1] if out else None), sep="\n")
     return 0

@@ -6,11 +6,12 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, NonNegativeFloat, model_validator
 
-from metaopt.cli.composing import CommandLine, key_in, quoted, unknown
+from metaopt.cli.composing import CommandLine, quoted, unknown
 from metaopt.cli.rows import Name, Overrides, Row, folder_of, passed_on, read_plan, run_rows
 from metaopt.cli.run_folder import free_to_change
 from metaopt.console import console
 from metaopt.errors import UserError
+from metaopt.reporting.keys import key_in
 from metaopt.reporting.papers import Figure, PaperTable, write_paper
 
 REFERENCE = re.compile(r"(?<=[=\[,: ])@([\w-]+)((?:/[\w.-]+)*)")  # @run or @run/file, as a value.

@@ -13,12 +13,13 @@ import pydantic
 import yaml
 from filelock import FileLock
 
-from metaopt.cli.composing import CommandLine, explained, key_in, quoted, unknown
+from metaopt.cli.composing import CommandLine, explained, quoted, unknown
 from metaopt.cli.launch import launch, spread
 from metaopt.cli.run_folder import ENDED, read_record, status_of
 from metaopt.console import console
 from metaopt.errors import UserError
 from metaopt.files import writing
+from metaopt.reporting.keys import key_in
 
 Name = Annotated[str, pydantic.Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]  # Also that of a folder.
 Overrides = list[Annotated[str, pydantic.Field(pattern=r"^[+~]*[\w/]")]]
@@ -56,8 +57,7 @@ def read_plan(line: CommandLine, group: str, shape: type[M]) -> tuple[str, M]:
 
 
 def folder_of(line: CommandLine, default: Path) -> Path:
-    resume = line.get("resume")
-    folder = Path(resume if isinstance(resume, str) else str(line.get("run_dir") or default)).expanduser()
+    resume, folder = line.get("resume"), line.folder(default)
     if (isinstance(resume, str) or line.get("rows") == []) and not folder.is_dir():
         raise UserError(f"There is no folder {folder}. Name the one that holds the rows: run_dir=FOLDER.")
     if any((folder / name).exists() for name in ("run.json", "sweep.json")):

@@ -11,11 +11,10 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from metaopt.cli.composing import flattened
 from metaopt.errors import UserError
-from metaopt.files import remove_scratch, write_text, writing
+from metaopt.files import JSON_FORMAT, refuse_newer, remove_scratch, write_text, writing
+from metaopt.reporting.keys import flattened
 
-FORMAT = 1
 ENDED = "finished", "diverged"
 _PLACES = "resume", "run_dir", "data_dir", "task.data_dir", "task.root"
 _FREE_TO_CHANGE = (*_PLACES, "device", "threads", "logger", "trainer.save_seconds")
@@ -35,20 +34,18 @@ def fresh_name() -> Path:
 
 
 def write_json(path: Path, contents: dict[str, Any], indent: int | None = 2) -> None:
-    write_text(path, json.dumps({"format": FORMAT} | contents, indent=indent, allow_nan=False) + "\n")
+    write_text(path, json.dumps({"format": JSON_FORMAT} | contents, indent=indent, allow_nan=False) + "\n")
 
 
 def read_json(path: Path, **kinds: Any) -> dict[str, Any]:
     """`kinds` are the keys that must be there, with their types."""
     try:
         contents: dict[str, Any] = json.loads(path.read_bytes())
-        newer = contents["format"] > FORMAT
-        if not (newer or all(isinstance(contents[key], kind) for key, kind in kinds.items())):
+        refuse_newer(path, contents["format"], JSON_FORMAT)
+        if not all(isinstance(contents[key], kind) for key, kind in kinds.items()):
             raise TypeError
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is missing or damaged. Name the folder of a run or a sweep, or start anew.") from error
-    if newer:
-        raise UserError(f"{path} has format {contents['format']}, which is newer than this metaopt. Upgrade it.")
     return contents
 
 
@@ -69,10 +66,14 @@ def check_unused(folder: Path) -> None:
         raise Clash(f"{folder} is not empty. Choose another run_dir{resume}")
 
 
+def check_command(folder: Path, old: str, new: str) -> None:
+    if old != new:
+        raise Clash(f"{folder} was made by `metaopt {old}`. Resume it with that command.")
+
+
 def check_same(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
     """Refuses to go on with another command, other settings or other data."""
-    if old["command"] != new["command"]:
-        raise Clash(f"{folder} is a run of `metaopt {old['command']}`. Resume it with that command.")
+    check_command(folder, old["command"], new["command"])
     was, now = flattened(old["config"]), flattened(json.loads(json.dumps(new["config"])))
     for key in was:
         if was[key] != now.get(key) and not free_to_change(key):

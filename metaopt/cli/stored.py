@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from metaopt.cli.composing import CHOICES, CommandLine, quoted
-from metaopt.cli.run_folder import read_record
+from metaopt.cli.run_folder import check_command, read_record
 from metaopt.errors import UserError
 
 STORED, NOTHING_STORED = "stored=run", "stored=none"
@@ -27,8 +27,7 @@ def with_stored(line: CommandLine) -> CommandLine:
 
 def _resumed(line: CommandLine, folder: str) -> CommandLine:
     record = read_record(Path(folder).expanduser())
-    if record["command"] != line.command:
-        raise UserError(f"{folder} is a run of `metaopt {record['command']}`. Resume it with that command.")
+    check_command(Path(folder), record["command"], line.command)
     chosen = line.given & {*CHOICES}
     choices = {group: name for group, name in record["choices"].items() if group not in chosen}
     config = {key: x for key, x in record["config"].items() if key not in chosen}

@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from metaopt.cli.composing import CommandLine, key_in, quoted
-from metaopt.cli.run_folder import ENDED, check_unused, free_to_change, fresh_name, read_json, write_json
+from metaopt.cli.composing import CommandLine, quoted
+from metaopt.cli.run_folder import ENDED, check_command, check_unused, free_to_change, fresh_name, read_json, write_json
 from metaopt.errors import UserError
 from metaopt.files import writing
+from metaopt.reporting.keys import key_in
 
 
 def sweep_folder(line: CommandLine) -> Path | None:
     """None, unless the command line runs a sweep."""
     if misplaced := line.given & {"hydra.run.dir", "hydra.sweep.dir"}:
         raise UserError(f"metaopt sets {min(misplaced)} itself. Choose the folder with run_dir=FOLDER.")
-    resume = line.get("resume")
-    folder = Path(resume if isinstance(resume, str) else str(line.get("run_dir") or fresh_name())).expanduser()
+    resume, folder = line.get("resume"), line.folder(fresh_name())
     if {"--cfg", "-c", "--info", "-i"} & {key_in(flag) for flag in line.flags}:
         return None
     if resume and (folder / "sweep.json").exists():
@@ -76,8 +76,7 @@ def batches(line: CommandLine) -> list[str]:
 def _continued(line: CommandLine, folder: Path) -> CommandLine:
     """The sweep's first arguments, with those that are typed now."""
     stored = read_json(folder / "sweep.json", command=str, arguments=list)
-    if stored["command"] != line.command:
-        raise UserError(f"{folder} is a sweep of `metaopt {stored['command']}`. Resume it with that command.")
+    check_command(folder, stored["command"], line.command)
     first = CommandLine.parse(line.command, [str(x) for x in stored["arguments"]])
     added = [x for x in line.overrides if x not in first.overrides]
     if clashing := [x for x in added if not (free_to_change(key_in(x)) or key_in(x).startswith("hydra"))]:

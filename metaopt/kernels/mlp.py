@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+ACTIVATIONS = "sigmoid", "tanh", "relu"  # The kernel numbers them in this order.
 Derivative = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 

@@ -13,9 +13,9 @@ from numba import prange
 from torch import Tensor
 
 from metaopt.kernels import simd
+from metaopt.kernels.mlp import ACTIVATIONS
 from metaopt.kernels.simd import HALF, Array, Vector, compiled, inlined, load_half_at, multiply_add, parallel, store_at
 
-ACTIVATIONS = "sigmoid", "tanh", "relu"
 _SIGMOID, _TANH = 0, 1
 _ZERO: Any = np.float32(0)  # A plain number would make numba compute in float64.
 _ONE: Any = np.float32(1)

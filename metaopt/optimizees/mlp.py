@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from metaopt.arguments import Count, Positive, Whole, checked
+from metaopt.kernels.mlp import ACTIVATIONS as FUSED_ACTIVATIONS
 
 _ACTIVATIONS = {"sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU}
 
@@ -38,7 +39,7 @@ class MLP(nn.Module):
     @property
     def fusable(self) -> bool:
         """Whether the CPU kernel can stand in for autograd: it knows three activations, and no frozen weights."""
-        return self.activation_name in ("sigmoid", "tanh", "relu") and all(x.requires_grad for x in self.parameters())
+        return self.activation_name in FUSED_ACTIVATIONS and all(x.requires_grad for x in self.parameters())
 
     def forward(self, inputs: Tensor) -> Tensor:
         x = inputs.flatten(1)

@@ -54,12 +54,12 @@ pre { background: #f5f6f8; padding: .75rem }
 """
 
 
-def write_report(folders: list[Path], out: Path) -> list[Path]:
-    """Reads everything before it writes anything, and changes no run."""
+def write_report(folders: list[Path], out: Path | None = None) -> list[Path]:
+    """Writes into `out`, or else the first folder. Reads everything before it writes anything, and changes no run."""
     from metaopt.reporting.plots import render  # matplotlib is slow to import.
 
     if not folders:
-        raise UserError("There is nothing to report. Name the folder of at least one run or sweep.")
+        raise UserError("There is nothing to report. Name the folder of at least one run or sweep: metaopt report RUN")
     tables, sections = [], []
     for folder in dict.fromkeys(folders):
         if is_sweep(folder):
@@ -74,7 +74,7 @@ def write_report(folders: list[Path], out: Path) -> list[Path]:
             tables.append(_scores(run))
             body = _run(run, render(folder))
         sections.append(_heading(folder) + body)
-    return _write(out, "".join(sections), tables, {})
+    return _write(out or folders[0], "".join(sections), tables, {})
 
 
 def write_summary(folder: Path, title: str, tables: list[Table], figures: dict[str, str], runs: dict[str, Run]) -> None:

@@ -11,8 +11,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from metaopt.errors import UserError
+from metaopt.files import JSON_FORMAT, refuse_newer
 
-FORMAT = 1
 Number = float | None
 Numbers = list[Number]
 
@@ -181,9 +181,8 @@ def _read(path: Path) -> bytes:
 def _read_json(path: Path, shape: type) -> Any:
     content = _parse(path, _read(path))
     version = content.get("format") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise UserError(f"{path} has format {version}, and this metaopt reads format {FORMAT}. Upgrade metaopt.")
-    if version != FORMAT:
+    refuse_newer(path, version, JSON_FORMAT)
+    if version != JSON_FORMAT:
         raise _damaged(path, "it states no known format")
     return _check(path, content, shape)
 

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
@@ -12,6 +11,7 @@ import numpy as np
 
 from metaopt.reporting.cells import Cell, Estimate, Row, Table
 from metaopt.reporting.formats import print_table
+from metaopt.reporting.keys import flattened, key_in
 from metaopt.reporting.runs import Run, read_sweep
 from metaopt.reporting.tables import main_figure
 
@@ -91,15 +91,7 @@ def _figure(seeds: list[Run]) -> Row:
 
 
 def _settings(run: Run) -> Settings:
-    return dict(_flatten({key: value for key, value in run.config.items() if key not in IGNORED}))
-
-
-def _flatten(section: dict, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    return flattened({key: value for key, value in run.config.items() if key not in IGNORED})
 
 
 def _swept(configs: list[Settings], arguments: list[str]) -> dict[str, str]:
@@ -115,7 +107,7 @@ def _swept(configs: list[Settings], arguments: list[str]) -> dict[str, str]:
         return len(set(zip(*map(column, keys), strict=True)) or {()})
 
     keys = [key for key in dict.fromkeys(key for config in configs for key in config) if variants(key) > 1]
-    asked = {argument.partition("=")[0].lstrip("+") for argument in arguments}
+    asked = {*map(key_in, arguments)}
     names = [key for key in keys if key.endswith(".name") and key.removesuffix(".name") in asked]
     copies = {key for key in keys if any(column(key) == column(other) for other in asked)}  # Interpolations.
     free = {key for key in keys if variants(*names, key) > variants(*names)} - copies

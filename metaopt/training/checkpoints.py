@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from metaopt.errors import UserError
-from metaopt.files import atomic
+from metaopt.files import atomic, refuse_newer
 from metaopt.learners import LEARNERS
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizers import RULES, Rule
@@ -91,14 +91,12 @@ class Checkpoint:
                 contents = json.loads(
                     file.metadata()["metaopt"], object_hook=lambda x: tensors[x[_TENSOR]] if _TENSOR in x else x
                 )
-            newer = contents["format"] > FORMAT
-            contents["model"] = {} if newer else dict(contents["model"])
+            refuse_newer(path, contents["format"], FORMAT)
+            contents["model"] = dict(contents["model"])
         except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
             raise Damaged(
                 f"{path} is cut off, or is not a metaopt checkpoint. Copy it again, or name a run's best.safetensors."
             ) from error
-        if newer:
-            raise UserError(f"{path} has format {contents['format']}, which is newer than this metaopt. Upgrade it.")
         return cls(path, contents, {k.removeprefix("model."): x for k, x in tensors.items() if k.startswith("model.")})
 
     def rule(self) -> Rule:
