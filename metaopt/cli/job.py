@@ -62,7 +62,8 @@ class _Job:
         self.folder = Path(hydra.runtime.output_dir if self.swept else self.general.run_dir or run_folder.fresh_name())
         self.folder = self.folder.expanduser()
         choices = {group: name for group in CHOICES if (name := hydra.runtime.choices.get(group))}
-        self.record: Section = {"command": line.command, "choices": choices, "config": config, "data": None}
+        self.record: Section = {"command": line.command, "choices": choices, "config": config}
+        self.record |= {"data": None, "devices": []}
         self.record["typed"] = shlex.join(["metaopt", line.command, *self._arguments(hydra)])
         self.result: Section = {"command": line.command, "status": "failed", "updates": 0, "train_seconds": 0.0}
         self.result |= {"validation": None, "scores": {}}
@@ -75,7 +76,7 @@ class _Job:
             if ended := self._earlier_result():
                 return ended
             task = build_task(self.config).to(device)
-            self.record["data"] = task.fingerprint
+            self.record |= {"data": task.fingerprint, "devices": [_named(device)]}
             self._earlier_result()  # The data is known by now.
             command = (COMMANDS | {"probe": Probe})[self.line.command](self.config, self.general, task)
             ranks.gather(None)  # No rank may find the folder claimed by the first.
@@ -85,7 +86,7 @@ class _Job:
                 return self.result
             self._logger_arguments()
             with run_folder.claimed(self.folder, self.record) as record:
-                return self._run_in_folder(command, record, device)
+                return self._run_in_folder(command, record)
 
     def record_refusal(self, error: Exception) -> Section:
         """A job's earlier files stay as they are."""
@@ -114,12 +115,12 @@ class _Job:
                 return result
         return None
 
-    def _run_in_folder(self, command: Command, record: Section, device: torch.device) -> Section:
+    def _run_in_folder(self, command: Command, record: Section) -> Section:
         console.print(f"Run: {self.folder}")
         arguments = self._logger_arguments()
         logger = Logger() if arguments is None else WandbLogger(self.folder, self.config, record["id"], **arguments)
         result, pictures = self.result, list[Path]()
-        result["provenance"] = _provenance(record.get("typed") or self.record["typed"], device, record["data"])
+        result["provenance"] = _provenance(record.get("typed") or self.record["typed"], record)
         try:
             origin = ranks.gather({key: record[key] for key in ("choices", "config")})[0]
             comparison = command.run(self.folder, logger.log, origin, result)
@@ -167,7 +168,13 @@ def draw(folder: Path) -> list[Path]:
     return plots.draw(folder)
 
 
-def _provenance(command: str, device: torch.device, data: str | None) -> Section:
+def _named(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+
+
+def _provenance(command: str, record: Section) -> Section:
     """The commit is that of the folder in which the command was typed."""
     commit = None
     with contextlib.suppress(OSError):
@@ -177,11 +184,5 @@ def _provenance(command: str, device: torch.device, data: str | None) -> Section
     for name in "metaopt", "torch", "numba", "hydra-core":
         with contextlib.suppress(PackageNotFoundError):  # A checkout on PYTHONPATH has no version.
             versions[name] = version(name)
-    cpu = f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
-    return {
-        "command": command,
-        "versions": versions,
-        "commit": commit,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
-        "data": data,
-    }
+    device = ", then ".join(record["devices"])
+    return {"command": command, "versions": versions, "commit": commit, "device": device, "data": record["data"]}

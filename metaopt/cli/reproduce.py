@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, NonNegativeFloat, model_validator
 
 from metaopt.cli.composing import CommandLine, quoted, unknown
-from metaopt.cli.rows import Name, Overrides, Row, folder_of, passed_on, read_plan, run_rows
+from metaopt.cli.rows import Name, Overrides, Row, folder_of, passed_on, read_plan, reporting, run_rows
 from metaopt.cli.run_folder import free_to_change
 from metaopt.console import console
 from metaopt.errors import UserError
@@ -45,6 +45,9 @@ class Paper(BaseModel, extra="forbid"):
             raise ValueError(f"a table or figure shows {min(odd)}, which is not a run")
         return self
 
+    def minutes(self, budget: str) -> float:
+        return sum(run.minutes.get(budget, 0) for run in self.runs.values())
+
     def overrides(self, name: str, budget: str) -> list[str]:
         run = self.runs[name]
         return [*run.overrides, *self.budgets[budget], *run.budgets.get(budget, [])]
@@ -69,9 +72,12 @@ def reproduce(line: CommandLine) -> int:
         each = ", ".join(f"{name} ({'unknown' if x is None else _duration(x)})" for name, x in minutes.items())
         console.print(f"Expected time at budget={budget}: {_duration(sum(filter(None, minutes.values())))}.")
         console.print(f"To run: {each}.")
+        console.print(f"The whole paper: {', '.join(f'{_duration(paper.minutes(x))} at {x}' for x in paper.budgets)}.")
 
     status = run_rows(line, {name: row(name) for name in paper.runs}, folder, announce)
-    write_paper(folder, paper.title, list(paper.runs), paper.tables, paper.figures)
+    expected = {name: {x: run.minutes.get(x) for x in paper.budgets} for name, run in paper.runs.items()}
+    with reporting(folder):
+        write_paper(folder, paper.title, expected, paper.tables, paper.figures)
     return status
 
 

@@ -4,6 +4,7 @@ import gc
 import shlex
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
@@ -11,11 +12,11 @@ from typing import Annotated, TypeVar
 
 import pydantic
 import yaml
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from metaopt.cli.composing import CommandLine, explained, quoted, unknown
 from metaopt.cli.launch import launch, spread
-from metaopt.cli.run_folder import ENDED, read_record, status_of
+from metaopt.cli.run_folder import ENDED, Clash, read_record, status_of
 from metaopt.console import console
 from metaopt.errors import UserError
 from metaopt.files import writing
@@ -107,6 +108,12 @@ def run_rows(line: CommandLine, rows: dict[str, Row], folder: Path, announce: Ca
     return int(bool(failed))
 
 
+def reporting(folder: Path) -> AbstractContextManager[object]:
+    """Processes that share the folder read and write in turn, so the last report has all their rows."""
+    with writing(folder):
+        return _held(folder / ".lock", "Waiting for another process, which is writing the report.")
+
+
 def _for_hydra(override: str) -> bool:
     return key_in(override).startswith(("hydra/", "hydra."))
 
@@ -144,7 +151,7 @@ def _check(whole: CommandLine, name: str, row: Row) -> None:
 def _run_row(name: str, row: Row, folder: Path, flags: list[str]) -> None:
     """Waits for another process that is running the same row, since both may need it."""
     try:
-        with FileLock(folder / f".{name}.lock"):
+        with _held(folder / f".{name}.lock", f"Waiting for another process, which is running the row {name}."):
             if status_of(folder / name) in ENDED:
                 return
             if missing := [need for need in row.needs if status_of(folder / need) != "finished"]:
@@ -157,12 +164,23 @@ def _run_row(name: str, row: Row, folder: Path, flags: list[str]) -> None:
                 *flags,
             ]
             launch(row.command, arguments)
+    except Clash as error:
+        console.print(f"The row {name} cannot go on: {error} To run it anew, delete its folder.")
     except Exception as error:
         console.print(f"The row {name} failed: {error if isinstance(error, UserError) else traceback.format_exc()}")
     gc.collect()  # The next row needs the device's memory.
 
 
+def _held(path: Path, waiting: str) -> AbstractContextManager[object]:
+    try:
+        return FileLock(path).acquire(blocking=False)
+    except Timeout:
+        console.print(waiting)
+        return FileLock(path)
+
+
 def _record(row: Row, folder: Path) -> list[str]:
     """The ids tell when a run that this one needed has since been replaced."""
     sources = [f"+row.sources.{need}={quoted(read_record(folder / need)['id'])}" for need in row.needs]
-    return [f"+row.budget={quoted(row.budget)}", *sources] if row.budget else []
+    stated = [f"+row.budget={quoted(row.budget)}", f"+row.folder={quoted(folder.absolute())}"]
+    return [*stated, *sources] if row.budget else []

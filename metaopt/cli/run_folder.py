@@ -1,6 +1,7 @@
 """A run's folder: claiming it, and what is recorded in it."""
 
 import json
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -16,8 +17,8 @@ from metaopt.files import JSON_FORMAT, refuse_newer, remove_scratch, write_text,
 from metaopt.reporting.keys import flattened
 
 ENDED = "finished", "diverged"
-_PLACES = "resume", "run_dir", "data_dir", "task.data_dir", "task.root"
-_FREE_TO_CHANGE = (*_PLACES, "device", "threads", "logger", "trainer.save_seconds")
+_PLACES = "resume", "run_dir", "data_dir", "task.data_dir", "task.root", "row.folder"
+_FREE_TO_CHANGE = (*_PLACES, "device", "threads", "logger", "trainer.save_seconds", "row.budget")
 
 
 class Clash(UserError):
@@ -74,7 +75,7 @@ def check_command(folder: Path, old: str, new: str) -> None:
 def check_same(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
     """Refuses to go on with another command, other settings or other data."""
     check_command(folder, old["command"], new["command"])
-    was, now = flattened(old["config"]), flattened(json.loads(json.dumps(new["config"])))
+    was, now = _comparable(old["config"]), _comparable(new["config"])
     for key in was:
         if was[key] != now.get(key) and not free_to_change(key):
             weights = f" from its weights: init_from={folder}" if (folder / "best.safetensors").exists() else "."
@@ -84,6 +85,14 @@ def check_same(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
             )
     if old["data"] and new["data"] and old["data"] != new["data"]:
         raise Clash(f"{folder} ran on other data than is there now. Restore the data, or start a new run.")
+
+
+def _comparable(config: dict[str, Any]) -> dict[str, Any]:
+    """As JSON holds it. A paper's folder may have moved, so a path to another of its runs reads @run."""
+    text = json.dumps(config)
+    if folder := config.get("row", {}).get("folder"):
+        text = text.replace(json.dumps(f"{folder}{os.sep}")[:-1], '"@')
+    return flattened(json.loads(text))
 
 
 @contextmanager
@@ -99,7 +108,9 @@ def claimed(folder: Path, record: dict[str, Any]) -> Iterator[dict[str, Any]]:
         remove_scratch(folder)
         old = read_record(folder) if (folder / "run.json").exists() else record | {"id": secrets.token_hex(6)}
         check_same(folder, old, record)  # Another process may have come and gone since the first look.
-        record = old | {"data": old["data"] or record["data"]}  # A job may have failed for want of its data.
+        devices = list(dict.fromkeys([*old.get("devices", []), *record["devices"]]))
+        data = old["data"] or record["data"]  # A job may have failed for want of its data.
+        record = old | {"data": data, "devices": devices}
         write_json(folder / "run.json", record)
         write_text(folder / "config.yaml", yaml.safe_dump(record["config"], sort_keys=False))
         yield record

@@ -53,7 +53,9 @@ def _with_checkpoint(line: CommandLine, checkpoint: object) -> CommandLine:
 
 def _as_trained(line: CommandLine, choices: dict[str, str], config: dict[str, Any]) -> CommandLine:
     """The task, network and scoring of a checkpoint's run. On another task, whatever of them still applies."""
-    kept = {key: config[key] for key in ("seed", "data_dir", "task", "optimizee", "evaluation")}
+    kept = {key: config[key] for key in ("seed", "task", "optimizee", "evaluation")}
+    if config["data_dir"] and Path(str(config["data_dir"])).expanduser().is_dir():  # It may be another machine's.
+        kept["data_dir"] = config["data_dir"]
     kept["task"] = {key: x for key, x in config["task"].items() if key != "data_dir"}
     kept["evaluation"] = kept["evaluation"] | ({"published": None} if any("." in key for key in line.given) else {})
     given = {group for group in ("task", "optimizee") if group in line.given and line.get(group) != choices[group]}

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, PositiveInt
 
 from metaopt.cli.composing import CommandLine
-from metaopt.cli.rows import Name, Overrides, Row, folder_of, passed_on, read_plan, run_rows
+from metaopt.cli.rows import Name, Overrides, Row, folder_of, passed_on, read_plan, reporting, run_rows
 from metaopt.cli.run_folder import fresh_name
 from metaopt.cli.stored import NOTHING_STORED
 from metaopt.console import console
@@ -23,5 +23,6 @@ def compare_on_suite(line: CommandLine) -> int:
     shared = [NOTHING_STORED, f"evaluation.steps={suite.steps}", *suite.overrides]
     rows = {name: Row("compare", [*shared, *own, *typed]) for name, own in suite.problems.items()}
     status = run_rows(line, rows, folder, lambda names: console.print(f"To run: {', '.join(names)}."))
-    write_suite(folder, title, list(rows), str(line.get("reference") or "adam"))
+    with reporting(folder):
+        write_suite(folder, title, list(rows), str(line.get("reference") or "adam"))
     return status

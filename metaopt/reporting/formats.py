@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Iterable
 from html import escape
 
 import rich.box
@@ -45,6 +46,12 @@ def print_table(table: Table) -> None:
         console.print(shown, "")
     for line in table.caption:
         console.print(Text(line))
+
+
+def print_tables(tables: Iterable[Table]) -> None:
+    for table in tables:
+        print_table(table)
+        print()
 
 
 def to_markdown(table: Table) -> str:

@@ -1,18 +1,23 @@
 """A paper's tables: each cell of ours beside the published one, with what made it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat
 
 from metaopt.reporting.cells import Estimate, Row, Table, text
+from metaopt.reporting.formats import print_tables
 from metaopt.reporting.report import write_summary
 from metaopt.reporting.runs import Run, read_id, read_runs
 from metaopt.reporting.tables import main_figure
 
 Score = Mapping[str, Any]
 Runs = Mapping[str, Run]
+Minutes = Mapping[str, Mapping[str, float | None]]  # Expected, by run and budget.
+MEASURED = "outcome", "final loss", "best baseline", "its loss", "transductive"
+MADE = "budget", "seed", "data", "scored on", "device"
 NOTES = {
     "accuracy": "A cell is short if it lies below the published 95% interval.",
     "loss": "A cell is short if it lies above the published value.",
@@ -41,10 +46,12 @@ class Figure(BaseModel, extra="forbid"):
     picture: Annotated[str, Field(pattern=r"^[\w-]+\.png$")]
 
 
-def write_paper(folder: Path, title: str, names: list[str], tables: list[PaperTable], figures: list[Figure]) -> None:
-    runs = read_runs(folder, names)
+def write_paper(folder: Path, title: str, minutes: Minutes, tables: list[PaperTable], figures: list[Figure]) -> None:
+    runs = read_runs(folder, list(minutes))
     pictures = {figure.title: f"{figure.run}/{figure.picture}" for figure in figures}
-    write_summary(folder, title, [paper_table(table, runs) for table in tables], pictures, runs)
+    filled = [paper_table(table, runs) for table in tables]
+    print_tables(map(_narrowed, filled))
+    write_summary(folder, title, [*filled, _minutes_table(minutes, runs)], pictures, runs)
 
 
 def paper_table(table: PaperTable, runs: Runs) -> Table:
@@ -52,8 +59,25 @@ def paper_table(table: PaperTable, runs: Runs) -> Table:
     for label, cell in table.rows.items():
         published = None if cell.published is None else Estimate(cell.published, cell.ci95, table.figure == "accuracy")
         shown = cell.published if table.figure == "ratio" else published  # Ratios are read off figures, to two digits.
-        rows.append({"row": label, table.figure: None, "published": shown} | _measured(table.figure, cell, runs))
+        blank: Row = {"row": label, table.figure: None, "published": shown} | dict.fromkeys(MEASURED)
+        rows.append(blank | _measured(table.figure, cell, runs))
     return Table(rows, table.title, notes=[NOTES[table.figure], *table.notes])
+
+
+def _narrowed(table: Table) -> Table:
+    """For a terminal: what all its runs share is stated once, and the account of their training is left out."""
+    values = {name: {row[name] for row in table.rows if row.get(name) is not None} for name in MADE}
+    facts = {name: found.pop() for name, found in values.items() if len(found) == 1}
+    hidden = {*facts, "updates", "seconds", "from"}
+    return replace(table, rows=[{k: x for k, x in row.items() if k not in hidden} for row in table.rows], facts=facts)
+
+
+def _minutes_table(minutes: Minutes, runs: Runs) -> Table:
+    rows: list[Row] = []
+    for name, expected in minutes.items():
+        rows.append({"run": name, "outcome": runs[name].status if name in runs else "not run"})
+        rows[-1] |= {f"minutes at {budget}": x for budget, x in expected.items()}
+    return Table(rows, "Runs, and their expected time")
 
 
 def _measured(kind: str, cell: PaperCell, runs: Runs) -> Row:
@@ -87,9 +111,9 @@ def _made(run: Run, score: Score, runs: Runs) -> Row:
         "seed": run.config.get("seed"),
         "data": " ".join(filter(None, data)),
         "scored on": f"{score[unit]} {score.get('split')} {unit}" if unit in score else None,
+        "device": provenance.get("device"),
         "updates": run.result.get("updates") or None,
         "seconds": run.result.get("train_seconds") if run.result.get("updates") else None,
-        "device": provenance.get("device"),
         "from": "; ".join(_sources(run, runs)) or None,
     }
 

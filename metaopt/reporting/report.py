@@ -1,7 +1,6 @@
 """A report over runs and sweeps: one self-contained page, and its tables as Markdown, LaTeX and CSV."""
 
 from base64 import b64encode
-from dataclasses import replace
 from html import escape
 from itertools import starmap
 from pathlib import Path
@@ -14,7 +13,6 @@ from metaopt.reporting.cells import Estimate, Row, Table, text
 from metaopt.reporting.formats import (
     picture_to_latex,
     picture_to_markdown,
-    print_table,
     to_csv,
     to_html,
     to_latex,
@@ -24,7 +22,6 @@ from metaopt.reporting.runs import Run, is_sweep, read_run, read_sweep
 from metaopt.reporting.sweeps import sweep_table
 from metaopt.reporting.tables import scores_table
 
-UNPRINTED = "seed", "data", "updates", "seconds", "device", "from"  # A terminal is too narrow for these columns.
 HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -78,15 +75,12 @@ def write_report(folders: list[Path], out: Path | None = None) -> list[Path]:
 
 
 def write_summary(folder: Path, title: str, tables: list[Table], figures: dict[str, str], runs: dict[str, Run]) -> None:
-    """Prints and writes the tables over a folder of named runs. `figures` gives each title a picture's path in it."""
+    """Writes the tables over a folder of named runs. `figures` gives each title a picture's path in it."""
     drawn = {name: path for name, path in figures.items() if (folder / path).is_file()}
     page = f"<p>{escape(text(title))}</p>\n" + "".join(_heading(table.title) + to_html(table) for table in tables)
     for name, path in figures.items():
         page += _heading(name) + (_image(path, (folder / path).read_bytes()) if name in drawn else "<p>Not run.</p>\n")
-    page += _heading("Runs") + "".join(_fold(f"{name}: {run.status}", _run(run, {})) for name, run in runs.items())
-    for table in tables:
-        print_table(replace(table, rows=[{k: x for k, x in row.items() if k not in UNPRINTED} for row in table.rows]))
-        print()
+    page += _heading("Each run") + "".join(_fold(f"{name}: {run.status}", _run(run, {})) for name, run in runs.items())
     print(*_write(folder, page, tables, drawn), sep="\n")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from metaopt.reporting.cells import Estimate, Row, Table
+from metaopt.reporting.formats import print_tables
 from metaopt.reporting.report import write_summary
 from metaopt.reporting.runs import Run, read_details, read_runs
 
@@ -52,6 +53,7 @@ def write_suite(folder: Path, title: str, names: list[str], reference: str) -> N
         curves = {name: {label: x.curve for label, x in entries.items()} for name, entries in problems.items()}
         draw_suite(folder / "curves.png", curves, reference)
     tables = [_problems_table(outcomes, problems, runs, reference), _totals_table(len(names), problems, reference)]
+    print_tables(tables)
     write_summary(
         folder, title, tables, {f"The training loss, as a trailing mean of {WINDOW} steps": "curves.png"}, runs
     )

@@ -5,10 +5,14 @@ import shutil
 import signal
 from importlib.resources import files
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import yaml
+from filelock import FileLock
 
+from metaopt.cli import commands, rows
 from metaopt.cli.composing import CommandLine
 from metaopt.cli.reproduce import Paper
 from metaopt.cli.usage import options
@@ -71,6 +75,39 @@ def test_rows_resume_share_a_folder_and_say_what_made_them(paper, metaopt, on_ro
     assert "a lstm that is no longer here" in Path("copied/report.md").read_text()
 
 
+def test_a_row_goes_on_after_its_folder_has_moved(paper, metaopt, result):
+    Path("data").mkdir()
+    metaopt(f"{paper} rows=[lstm] data_dir=data")
+    Path("data").rmdir()
+    with patch.object(commands, "compare", side_effect=KeyboardInterrupt):
+        metaopt(f"{paper} rows=[wider] evaluation.tasks=2 evaluation.steps=3", status=130)
+    record = json.loads((OUT / "wider/run.json").read_text())
+    assert record["config"]["data_dir"] is None
+    (OUT / "wider/run.json").write_text(json.dumps(record | {"devices": ["A card"]}))
+    moved = Path(shutil.move(OUT, "é 'moved'"))
+    assert "ran with evaluation.steps=3" in metaopt(f"{paper} rows=[wider]", f"run_dir={moved}", status=1).err
+    said = metaopt(f"{paper} rows=[wider] evaluation.steps=3 evaluation.tasks=2", f"run_dir={moved}")
+    assert result(moved / "wider")["provenance"]["device"].startswith("A card, then cpu")
+    assert "seed: 0; data: quadratics" in " ".join(said.out.split())
+    assert "| broken | not run |" in (moved / "report.md").read_text()
+
+
+def test_a_row_waits_for_the_process_that_runs_its_source(paper, metaopt, trained):
+    OUT.mkdir()
+    other = FileLock(OUT / ".lstm.lock")
+    other.acquire()
+
+    def finish(message):
+        if message.startswith("Waiting"):
+            shutil.copytree(trained, OUT / "lstm")
+            other.release()
+
+    with patch.object(rows, "console", SimpleNamespace(print=finish)):
+        metaopt(f"{paper} rows=[wider]")
+    assert cells()["Wider"]["outcome"] == "short"
+    assert (OUT / "lstm/run.json").read_bytes() == (trained / "run.json").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("typed", "change", "words"),
     [
@@ -108,9 +145,13 @@ def test_a_suite_takes_only_the_method_from_a_checkpoint(trained, metaopt, resul
     small = "evaluation.tasks=2 evaluation.tuning_tasks=1 logger=none device=cpu"
     metaopt(f"compare suite=suite.yaml checkpoint={trained} optimizers=[adam] {small} rows=[wide] run_dir=out")
     assert yaml.safe_load((OUT / "wide/config.yaml").read_text())["task"]["dimension"] == 10
-    rows = [row for row in csv.DictReader((OUT / "report.csv").read_text().splitlines()) if row["problem"]]
-    assert [(row["optimizer"], row["steps"]) for row in rows] == [("", ""), ("coordinatewise_lstm", "4"), ("adam", "4")]
-    assert float(rows[2]["lr"]) == result(OUT / "wide")["scores"]["adam"]["lr"]
+    lines = [row for row in csv.DictReader((OUT / "report.csv").read_text().splitlines()) if row["problem"]]
+    assert [(row["optimizer"], row["steps"]) for row in lines] == [
+        ("", ""),
+        ("coordinatewise_lstm", "4"),
+        ("adam", "4"),
+    ]
+    assert float(lines[2]["lr"]) == result(OUT / "wide")["scores"]["adam"]["lr"]
     assert "data:image/png" in (OUT / "report.html").read_text()
 
 
