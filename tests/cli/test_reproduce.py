@@ -85,7 +85,7 @@ def test_a_row_goes_on_after_its_folder_has_moved(paper, metaopt, result):
     assert record["config"]["data_dir"] is None
     (OUT / "wider/run.json").write_text(json.dumps(record | {"devices": ["A card"]}))
     moved = Path(shutil.move(OUT, "é 'moved'"))
-    assert "ran with evaluation.steps=3" in metaopt(f"{paper} rows=[wider]", f"run_dir={moved}", status=1).err
+    assert "To run it anew, delete its folder" in metaopt(f"{paper} rows=[wider]", f"run_dir={moved}", status=1).err
     said = metaopt(f"{paper} rows=[wider] evaluation.steps=3 evaluation.tasks=2", f"run_dir={moved}")
     assert result(moved / "wider")["provenance"]["device"].startswith("A card, then cpu")
     assert "seed: 0; data: quadratics" in " ".join(said.out.split())
