@@ -106,6 +106,11 @@ class CommandLine:
         values = [x.value() for x in self.parsed() if x.key_or_group == key and not x.is_sweep_override()]
         return getattr(values[-1], "text", values[-1]) if values else None
 
+    def get_list(self, key: str) -> list[str] | None:
+        """One value stands for a list of one."""
+        given = self.get(key)
+        return None if given is None else [str(x) for x in (given if isinstance(given, list) else [given])]
+
     @property
     def given(self) -> set[str]:
         return {override.key_or_group for override in self.parsed()}

@@ -119,8 +119,8 @@ def _for_hydra(override: str) -> bool:
 
 
 def _asked(line: CommandLine, names: list[str]) -> list[str]:
-    given = line.get("rows")
-    asked = names if given is None else [str(x) for x in (given if isinstance(given, list) else [given])]
+    given = line.get_list("rows")
+    asked = names if given is None else given
     for name in asked:
         if name not in names:
             raise UserError(unknown("row", name, names))

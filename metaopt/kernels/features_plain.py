@@ -11,6 +11,7 @@ from torch import Tensor
 
 OF_WEIGHTS, OF_LINES = 16, 12  # Features that differ from weight to weight, and those of a whole row or column.
 MOMENTUM = 2  # The first of the three features that are averages of the gradient.
+SIGNED = 0, 1, 2, 3, 4, 6, 7, 8, 10, 11, 12, 13, 14, 15  # The features whose signs flip with those of θ and g.
 GUARD, NORM_GUARD = 1e-6, 1e-5
 
 

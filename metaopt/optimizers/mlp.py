@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from metaopt.arguments import NonNegative
 from metaopt.kernels import features
-from metaopt.kernels.features_plain import MOMENTUM, OF_LINES, OF_WEIGHTS, Matrix, Network
+from metaopt.kernels.features_plain import MOMENTUM, OF_LINES, OF_WEIGHTS, SIGNED, Matrix, Network
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizers.arithmetic import plus_scaled, root
 from metaopt.optimizers.base import Memory, Now, Rule, Scope, rule
@@ -30,14 +30,16 @@ class PerParameterMLP(Rule):
     - `"normalised"`: θ ← θ − η·s·d/rms(d)/√columns. A tensor's step has a set size, so it cannot blow up.
     - `"orthogonalised"`: the same, after a matrix's d has passed through Muon's Newton-Schulz steps.
 
-    s is learned, once for matrices and once for vectors. Celo2 has neither s nor √columns, and leaves η to be tuned.
+    s is 1 for matrices and learned for vectors. Celo2 has neither s nor √columns, and leaves η to be tuned.
+    With `mirrored`, d = MLP(θ, g) − MLP(−θ, −g). Such a rule favours no direction, so its errors cannot pile up.
     Untrained, the network passes on the momentum at 0.9, so meta-training starts from a rule that works.
     """
 
     lr: NonNegative = 1e-3
-    width: Annotated[int, Field(ge=2, le=64)] = 4
+    width: Annotated[int, Field(ge=2, le=32)] = 4
     time: bool = True
     output: Literal["plain", "normalised", "orthogonalised"] = "plain"
+    mirrored: bool = False
 
     couples: ClassVar[Scope] = "tensor"
     rowwise: ClassVar[bool] = True
@@ -48,15 +50,19 @@ class PerParameterMLP(Rule):
         self.tunable = False
         inputs = OF_WEIGHTS + OF_LINES + self.time * len(_TIME_SCALES)
         first, second = (torch.randn(self.width, n + 1) / math.sqrt(n) for n in (inputs, self.width))
-        head, signs = torch.zeros(2 if self.output == "plain" else 1, self.width + 1), torch.tensor([1.0, -1.0])
-        first[:2], second[:2] = 0, 0
-        first[:2, MOMENTUM], second[:2, :2], head[0, :2] = signs, torch.eye(2), signs  # x = relu(x) − relu(−x).
+        head = torch.zeros(2 if self.output == "plain" else 1, self.width + 1)
+        for unit, sign in enumerate([1] if self.mirrored else [1, -1]):  # x = relu(x) − relu(−x).
+            first[unit], second[unit] = 0, 0
+            first[unit, MOMENTUM], second[unit, unit], head[0, unit] = sign, 1, sign
         self.first, self.second, self.head = map(nn.Parameter, (first, second, head))
         self.log_rate_changes = nn.Parameter(torch.zeros(len(_DECAYS)))
         if self.output != "plain":
-            self.log_sizes = nn.Parameter(torch.zeros(2))
+            self.log_vector_size = nn.Parameter(torch.zeros(1))
         self.rates: Tensor
         self.time_scales: Tensor
+        self.flips: Tensor
+        flips = [-1.0 if feature in SIGNED else 1.0 for feature in range(OF_WEIGHTS + OF_LINES + 1)]
+        self.register_buffer("flips", torch.tensor(flips), persistent=False)
         self.register_buffer("rates", 1 - torch.tensor(_DECAYS), persistent=False)
         self.register_buffer("time_scales", torch.tensor(_TIME_SCALES).float(), persistent=False)
 
@@ -69,7 +75,7 @@ class PerParameterMLP(Rule):
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
         layout, count, new, steps = now.before.layout, len(now.params), {}, []
-        rates = (self.rates * (10 * self.log_rate_changes).exp()).clamp(max=1).expand(count, -1)
+        rates = (self.rates * (3 * self.log_rate_changes).exp()).clamp(max=1).expand(count, -1)
         of_moments, of_lines, network = rates[:, :4].contiguous(), rates[:, 4:, None], self._network(now)
         parts = zip(
             layout.shapes.values(), *(x.split(layout.sizes, 1) for x in (now.before.params, now.grad)), strict=True
@@ -92,7 +98,15 @@ class PerParameterMLP(Rule):
             first, of_time, bias = first.split([OF_WEIGHTS + OF_LINES, len(_TIME_SCALES), 1], 2)
             times = ((now.t - 1) / self.time_scales - 1).tanh()
             first = torch.cat([first, torch.baddbmm(bias, of_time, times[:, :, None])], 2)
-        return Network(first, second, head)
+        return self._with_mirror(first, second, head) if self.mirrored else Network(first, second, head)
+
+    def _with_mirror(self, first: Tensor, second: Tensor, head: Tensor) -> Network:
+        """One network of twice the width. Its halves are subtracted for d, and added for a."""
+        (second, bias), (d, a) = second.split(self.width, 2), (head[:, :1, :-1], head[:, 1:, :-1])
+        none = torch.zeros_like(second)
+        second = torch.cat([torch.cat([second, none, bias], 2), torch.cat([none, second, bias], 2)], 1)
+        head = torch.cat([torch.cat([d, -d, 0 * head[:, :1, -1:]], 2), torch.cat([a, a, head[:, 1:, -1:]], 2)], 1)
+        return Network(torch.cat([first, first * self.flips], 1), second, head)
 
     def _step(self, outputs: Tensor, squares: Tensor, is_vector: bool) -> Tensor:
         """A tensor that has never had a gradient stays where it is."""
@@ -101,7 +115,7 @@ class PerParameterMLP(Rule):
             return d * (1e-3 * outputs[:, 1]).exp() * size
         if self.output == "orthogonalised" and not is_vector:
             d = orthogonalise(d)
-        size = size * self.log_sizes[..., int(is_vector), None, None].exp() * math.sqrt(d.shape[1])
+        size = size * (self.log_vector_size[..., None].exp() if is_vector else math.sqrt(d.shape[1]))
         return d * (size / root(d.square().sum((1, 2), keepdim=True) + 1e-12))
 
 

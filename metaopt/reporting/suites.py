@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from metaopt.errors import UserError
 from metaopt.reporting.cells import Estimate, Row, Table
 from metaopt.reporting.formats import print_tables
 from metaopt.reporting.report import write_summary
@@ -43,11 +44,21 @@ class Entry:
 Problems = dict[str, dict[str, Entry]]
 
 
-def write_suite(folder: Path, title: str, names: list[str], reference: str) -> None:
+def write_suite(folder: Path, title: str, names: list[str], reference: str, beside: list[Path]) -> None:
+    """`beside` are folders of earlier comparisons, whose optimizers join the tables."""
     from metaopt.reporting.plots import draw_suite  # matplotlib is slow to import.
 
     runs = read_runs(folder, names)
     problems = {name: _entries(run) for name, run in runs.items() if run.status == "finished" and run.scores}
+    for other in beside:
+        for name, run in read_runs(other, list(problems)).items():
+            if run.scores and _problem(run) != _problem(runs[name]):
+                raise UserError(
+                    f"{run.folder} had another task, network, data, seed or number of steps or problems. "
+                    "Leave it out of `beside`, or compare again with its settings."
+                )
+            for label, entry in _entries(run).items():
+                problems[name][f"{label} ({other.name})" if label in problems[name] else label] = entry
     outcomes = {name: runs[name].status if name in runs else "not run" for name in names}
     if problems:
         curves = {name: {label: x.curve for label, x in entries.items()} for name, entries in problems.items()}
@@ -64,6 +75,18 @@ def trailing_mean(values: list[float | None]) -> np.ndarray:
     window = min(WINDOW, len(values))
     means = np.lib.stride_tricks.sliding_window_view(np.array(values, dtype=float), window).mean(1)
     return np.concatenate([np.full(window - 1, np.nan), means])
+
+
+def _problem(run: Run) -> list[Any]:
+    task, settings = run.config["task"] | {"data_dir": None}, run.config["evaluation"]
+    data = run.result.get("provenance", {}).get("data")
+    return [
+        task,
+        run.config["optimizee"],
+        run.config["seed"],
+        data,
+        *(settings[x] for x in ("split", "steps", "tasks")),
+    ]
 
 
 def _entries(run: Run) -> dict[str, Entry]:

@@ -36,10 +36,14 @@ def tune(
     per_decade: int = 2,
     rates: tuple[float, float] = FIRST_RATES,
 ) -> Tuning:
-    """Tries the span of `rates`, and two decades further whenever the best lies at an edge or all diverge."""
+    """Tries the span of `rates`, and goes further whenever the best lies at an edge or all diverge.
+
+    It widens by half of that span at a time, and by at most two decades.
+    """
     others, tuning = others or {}, Tuning([], {criterion: [] for criterion in exam.task.criteria})
     low, high = sorted(round(math.log10(rate) * per_decade) for rate in rates)
-    wanted, reach = list(range(low, high + 1)), _WIDENING * per_decade
+    wanted = list(range(low, high + 1))
+    reach = max(1, min(_WIDENING * per_decade, (high - low) // 2))
 
     def rate(index: int) -> float:
         return float(f"{10 ** (index / per_decade):.{1 if per_decade <= 3 else 3}g}")

@@ -155,6 +155,21 @@ def test_a_suite_takes_only_the_method_from_a_checkpoint(trained, metaopt, resul
     assert "data:image/png" in (OUT / "report.html").read_text()
 
 
+def test_a_suite_reports_beside_earlier_baselines_of_the_same_problems(metaopt):
+    Path("suite.yaml").write_text(yaml.safe_dump({"steps": 4, "problems": {"valley": ["task=ravine"]}}))
+    compare = "compare suite=suite.yaml evaluation.tasks=2 evaluation.tuning_tasks=1 logger=none device=cpu"
+
+    def totals(folder):
+        rows = csv.DictReader(Path(folder, "report.csv").read_text().splitlines())
+        return {row["optimizer"]: (row["final loss"], row["outcome"]) for row in rows if row["problem"]}
+
+    metaopt(f"{compare} optimizers=[sgd,adam] run_dir=together")
+    metaopt(f"{compare} optimizers=[adam] run_dir=first")
+    metaopt(f"{compare} optimizers=[sgd] beside=first run_dir=second")
+    assert totals("second") == totals("together")
+    assert "another task" in metaopt(f"{compare} optimizers=[sgd] beside=first seed=1 run_dir=third", status=2).err
+
+
 def test_a_probe_finds_the_updates_of_sgd_and_momentum(quadratics, metaopt, result):
     metaopt(f"probe {quadratics} optimizers=[sgd,{{name:momentum,lr:0.5,label:heavy}}] run_dir=out", pictures=True)
     rate, responses = result(OUT)["scores"]["sgd"]["lr"], json.loads((OUT / "details.json").read_text())["responses"]

@@ -18,8 +18,9 @@ def perturbed(**arguments):
     return rule
 
 
-def moved(rule, grads, shape):
-    state = rule.init(torch.linspace(-1, 1, grads.shape[2]).to(grads)[None], Layout({"w": shape}), horizon=len(grads))
+def moved(rule, grads, shape, start=None):
+    start = torch.linspace(-1, 1, grads.shape[2]) if start is None else start
+    state = rule.init(start.to(grads)[None], Layout({"w": shape}), horizon=len(grads))
     with torch.no_grad():
         start = state.params
         for grad in grads:
@@ -30,7 +31,7 @@ def moved(rule, grads, shape):
 def test_steps_follow_the_formulas_weight_by_weight(seeded_torch):
     rule, grads = perturbed(lr=0.1).double(), torch.randn(3, 1, 12, dtype=torch.float64)
     first, second, head, changes = (x.detach().numpy() for x in rule.parameters())
-    betas = 1 - np.float32(1 - np.float32([0.9, 0.99, 0.999, 0.999, 0.9, 0.99, 0.999])) * np.exp(10 * changes)
+    betas = 1 - np.float32(1 - np.float32([0.9, 0.99, 0.999, 0.999, 0.9, 0.99, 0.999])) * np.exp(3 * changes)
     start = theta = torch.linspace(-1, 1, 12).double().view(3, 4).numpy()
     m, v, rows, columns = [0] * 3, 0, [0] * 3, [0] * 3
     for t, g in enumerate(grads.view(3, 3, 4).numpy()):
@@ -64,9 +65,21 @@ def test_the_fused_step_is_the_plain_one_at_any_scale_of_the_loss(output, seeded
         torch.testing.assert_close(moved(rule, grads * scale, (6, 5, 8)), expected, rtol=1e-3, atol=1e-5)
 
 
-def test_untrained_it_steps_along_the_orthogonalised_momentum_at_a_set_size(seeded_torch):
+@pytest.mark.parametrize("time", [False, True])
+def test_mirrored_it_steps_by_the_difference_of_the_network_and_its_mirror_image(time, seeded_torch):
+    rule, grads = perturbed(mirrored=True, time=time, lr=1e-9).double(), torch.randn(3, 1, 12, dtype=torch.float64)
+    rule.head.detach()[1] = 0
+    half = PerParameterMLP(time=time, lr=1e-9).double()
+    half.load_state_dict(rule.state_dict())
+    start = torch.linspace(-1, 1, 12).double()
+    expected = moved(half, grads, (3, 4)) - moved(half, -grads, (3, 4), -start)
+    torch.testing.assert_close(moved(rule, grads, (3, 4)), expected, rtol=1e-4, atol=1e-14)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_untrained_it_steps_along_the_orthogonalised_momentum_at_a_set_size(mirrored, seeded_torch):
     grad = torch.randn(1, 1, 8 * 64)
-    step = moved(PerParameterMLP(output="orthogonalised", lr=0.1), grad, (8, 64)).view(8, 64)
+    step = moved(PerParameterMLP(output="orthogonalised", mirrored=mirrored, lr=0.1), grad, (8, 64)).view(8, 64)
     left, _, right = torch.linalg.svd(grad.view(8, 64), full_matrices=False)
     assert torch.cosine_similarity(step.flatten(), -(left @ right).flatten(), 0) > 0.97
     assert step.square().mean().sqrt() == pytest.approx(0.1 / 8, rel=1e-4)

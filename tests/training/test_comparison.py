@@ -80,7 +80,7 @@ def test_a_narrow_first_span_widens_only_when_it_must():
         return list(tune(Exam(Bowl(1 / best), "test", 1, 2), Method(SGD()), rates=(0.001, 0.01)).by_rate("final_loss"))
 
     assert tried(0.003) == [0.001, 0.003, 0.01]
-    assert tried(0.1) == [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1]
+    assert tried(0.1) == [0.001, 0.003, 0.01, 0.03, 0.1, 0.3]
 
 
 @pytest.mark.parametrize("per_decade", [1, 2, 5])
