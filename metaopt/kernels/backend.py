@@ -1,9 +1,15 @@
 """The switch between fused kernels and their plain definitions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal
+
+from metaopt.console import console
+
+if TYPE_CHECKING:  # The command line checks `backend` before it imports torch.
+    from torch import Tensor
 
 Backend = Literal["auto", "reference"]
 
@@ -22,3 +28,19 @@ def backend(name: Backend) -> Iterator[None]:
 
 def fusing() -> bool:
     return _backend.get() == "auto"
+
+
+def check_close(results: Iterable["Tensor"], expected: Iterable["Tensor"]) -> None:
+    for got, wanted in zip(results, expected, strict=True):
+        if not (got.cpu() - wanted).abs().max() <= 1e-4 * wanted.abs().max():
+            raise ArithmeticError("Its results differ from the plain definition's.")
+
+
+def trusted(label: str, checked: Callable[[], ModuleType]) -> ModuleType | None:
+    """A Triton kernel, provided that it builds for this card and gives the right answers on it."""
+    try:
+        return checked()
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        console.print(f"{label} runs in plain PyTorch, and so more slowly, as its Triton kernel failed. {reason}")
+        return None

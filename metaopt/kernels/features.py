@@ -5,37 +5,59 @@ normalisers are then folded into the first layer, and the features of whole rows
 pass computes the other features again and runs the network.
 """
 
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from metaopt.kernels import features_plain
-from metaopt.kernels.backend import fusing
+from metaopt.kernels.backend import check_close, fusing, trusted
 from metaopt.kernels.features_plain import OF_LINES, OF_WEIGHTS, Matrix, Network, normaliser, of_lines
 
 
 def step(matrix: Matrix, network: Network, in_place: bool = False) -> tuple[Tensor, Tensor]:
     """As `features_plain.step`. With `in_place`, the old moments may be overwritten."""
     differentiable = torch.is_grad_enabled() and any(x.requires_grad for x in (*matrix, *network))
-    kernel = _kernel_for(matrix.grad.device) if fusing() and matrix.grad.dtype == torch.float32 else None
-    if differentiable or kernel is None:
+    fusable = fusing() and matrix.grad.dtype == torch.float32 and not differentiable
+    kernel = _kernel_for(matrix.grad.device, network.first.shape[1], network.head.shape[1]) if fusable else None
+    if kernel is None:
         return features_plain.step(matrix, network)
     return fused_step(kernel, matrix, network, in_place)
 
 
 @cache
-def _kernel_for(device: torch.device) -> ModuleType | None:
+def _kernel_for(device: torch.device, width: int, outputs: int) -> ModuleType | None:
     if device.type == "cpu":
         from metaopt.kernels import features_cpu  # numba and Triton are slow to import.
 
         return features_cpu
-    if device.type == "cuda":
+
+    def checked() -> ModuleType:
         from metaopt.kernels import features_gpu
 
+        check(features_gpu, device, width, outputs)
         return features_gpu
-    return None
+
+    return trusted("The per-parameter MLP", checked) if device.type == "cuda" else None
+
+
+def check(kernel: ModuleType, device: torch.device, width: int, outputs: int, rows: int = 7, columns: int = 65) -> None:
+    """Raises unless a step agrees with the plain definition, in float64 on the CPU."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
+    moments, grad = draw(2, 4, rows, columns), draw(2, rows, columns)
+    moments[:, 3].square_()
+    grad[:, :, 1::5], moments[..., 1::5] = 0, 0  # Inputs that are always zero.
+    positive = (draw(2, *shape).sigmoid() for shape in [(4,), (), (3, rows), (3, columns)])
+    matrix = Matrix(draw(grad.shape), grad, moments, *positive)
+    sizes = pairwise([OF_WEIGHTS + OF_LINES, width, width, outputs])
+    network = Network(*(draw(2, units, inputs + 1) / inputs**0.5 for inputs, units in sizes))
+    expected = features_plain.step(matrix, network)
+    for in_place in False, True:
+        got = fused_step(kernel, *tree_map(lambda x: x.to(device, torch.float32), (matrix, network)), in_place)
+        check_close(got, expected)
 
 
 def fused_step(kernel: ModuleType, matrix: Matrix, network: Network, in_place: bool = False) -> tuple[Tensor, Tensor]:

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from metaopt.console import console
 from metaopt.kernels import lstm_plain
-from metaopt.kernels.backend import fusing
+from metaopt.kernels.backend import fusing, trusted
 from metaopt.kernels.lstm_check import check
 from metaopt.kernels.lstm_plain import StackShape
 
@@ -71,16 +70,13 @@ def _kernel_for(inputs: Tensor, shape: StackShape) -> ModuleType:
 
 @cache
 def _gpu_kernel(shape: StackShape, device: torch.device) -> ModuleType:
-    """The Triton kernel, provided that it builds for this card and gives the right answers on it."""
-    try:
+    def checked() -> ModuleType:
         from metaopt.kernels import lstm_gpu
 
         check(lstm_gpu, shape, device)
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-        console.print(f"The LSTM runs in plain PyTorch, and so more slowly, as its Triton kernel failed. {reason}")
-        return lstm_plain
-    return lstm_gpu
+        return lstm_gpu
+
+    return trusted("The LSTM", checked) or lstm_plain
 
 
 @dataclass

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from metaopt.kernels import lstm_plain
+from metaopt.kernels.backend import check_close
 from metaopt.kernels.lstm_plain import StackShape
 
 
@@ -37,6 +38,4 @@ def check(kernel: ModuleType, shape: StackShape, device: torch.device, steps: in
         sent(weights), shape, *map(sent, (inputs[:, :, 0], hidden, d_outputs[:, :, 0], d_hidden)), 1
     )
     expected = outputs[0], states[1], d_weights, d_inputs[0, :, 0], d_start
-    for got, wanted in zip([*stepped, *replayed], expected, strict=True):
-        if not (got.cpu() - wanted).abs().max() <= 1e-4 * wanted.abs().max():
-            raise ArithmeticError("Its results differ from the plain definition's.")
+    check_close([*stepped, *replayed], expected)

@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -43,6 +44,24 @@ def test_the_kernel_equals_the_plain_definition(name, device, batch, rows, colum
         got = features.fused_step(kernel, *sent, in_place)
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4, check_dtype=False, check_device=False)
         assert (got[1].data_ptr() == sent[0].moments.data_ptr()) == in_place
+
+
+def test_the_check_at_the_start_of_a_run_tells_a_wrong_kernel():
+    from metaopt.kernels import features_cpu
+
+    features.check(features_cpu, torch.device("cpu"), width=4, outputs=2)
+    spoilt = SimpleNamespace(update=features_cpu.update, outputs=lambda *given: 1.001 * features_cpu.outputs(*given))
+    with pytest.raises(ArithmeticError):
+        features.check(spoilt, torch.device("cpu"), width=4, outputs=2)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="The interpreter compiles nothing.")
+@pytest.mark.parametrize("name", ["update_kernel", "outputs_kernel"])
+def test_the_gpu_kernel_compiles_without_spills(name, spills):
+    from metaopt.kernels import features_gpu
+
+    sizes = {"width": 4, "padded": 4, "outputs": 2} if name == "outputs_kernel" else {}
+    assert not spills(getattr(features_gpu, name), 90, constants=sizes)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="This is the interpreter.")

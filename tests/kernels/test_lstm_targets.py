@@ -35,17 +35,8 @@ def test_the_gpu_kernel_in_the_interpreter():
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("name", ["step_kernel", "replay_kernel"])
-def test_the_gpu_kernel_compiles_without_spills(name, capability, tmp_path, monkeypatch):
+def test_the_gpu_kernel_compiles_without_spills(name, capability, spills):
     """Sizes are arguments, so this is the build that every shape gets."""
-    triton = pytest.importorskip("triton")
     from metaopt.kernels import lstm_gpu
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kernel, cubin = getattr(lstm_gpu, name), tmp_path / "kernel.cubin"
-    signature = {x.name: "i32" if x.do_not_specialize else "*fp32" for x in kernel.params}
-    aligned = {(x.num,): [["tt.divisibility", 16]] for x in kernel.params if not x.do_not_specialize}
-    source = triton.compiler.ASTSource(kernel, signature, attrs=aligned)
-    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
-    cubin.write_bytes(triton.compile(source, target, lstm_gpu.OPTIONS).asm["cubin"])
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    assert " STACK:0 " in usage and " LOCAL:0 " in usage
+    assert not spills(getattr(lstm_gpu, name), capability, lstm_gpu.OPTIONS)
