@@ -5,6 +5,7 @@ import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_INT = 2**31 - 1
+_LARGEST_KEPT = 2**27  # Small blocks would settle in the room of a larger one, and the next would need new room.
 
 
 def keep_large_blocks() -> None:
@@ -14,5 +15,5 @@ def keep_large_blocks() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_INT)
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
         mallopt(_M_TRIM_THRESHOLD, _LARGEST_INT)

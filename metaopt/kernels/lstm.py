@@ -38,13 +38,16 @@ class LSTMStack(nn.Module):
     def initial_state(self, params: Tensor) -> Tensor:
         return params.new_zeros(()).expand(*params.shape, self.shape.state_size)
 
-    def forward(self, inputs: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, hidden: Tensor, overwrite: bool = False) -> tuple[Tensor, Tensor]:
+        """A caller that will not read `hidden` again may let a kernel `overwrite` it, unless a replay starts there."""
         weights = self.weights
         kernel = _kernel_for(inputs, self.shape)
         if weights.ndim == 2 and (torch.is_grad_enabled() or not inputs.is_cpu):
             kernel = lstm_plain  # Of the kernels, only the CPU's step takes weights for each row.
-        if kernel is lstm_plain or not torch.is_grad_enabled():
+        if kernel is lstm_plain:
             return kernel.step(weights, self.shape, inputs, hidden)
+        if not torch.is_grad_enabled():
+            return kernel.step(weights, self.shape, inputs, hidden, overwrite)
         previous: Any = hidden.grad_fn
         window = getattr(previous, "window", None)
         # An input that needs its cotangent cannot wait for the replay, so it opens a window of its own.
@@ -54,8 +57,8 @@ class LSTMStack(nn.Module):
             and previous.position == len(window.inputs)
             and not inputs.requires_grad
         ):
-            return _Step.apply(window, None, inputs, hidden)
-        return _Step.apply(_Window(kernel, weights, self.shape, self.replay_share), weights, inputs, hidden)
+            return _Step.apply(window, overwrite, None, inputs, hidden)
+        return _Step.apply(_Window(kernel, weights, self.shape, self.replay_share), False, weights, inputs, hidden)
 
 
 def _kernel_for(inputs: Tensor, shape: StackShape) -> ModuleType:
@@ -91,28 +94,27 @@ class _Window:
 
     def replay(self, hidden: Tensor, exact: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         first, d_hidden = self.inputs[0], self.d_hidden
-        unused = first.new_zeros(()).expand(self.shape.outputs, *first.shape[1:])
-        d_outputs = torch.stack([self.d_outputs.pop(t + 1, unused) for t in range(len(self.inputs))]).flatten(2)
+        unused = first.new_zeros(self.shape.outputs, *first.shape[1:])
+        d_outputs = [self.d_outputs.pop(t + 1, unused) for t in range(len(self.inputs))]
         self.d_hidden = None
         if exact and d_hidden is None:
             d_hidden = torch.zeros_like(hidden)
         share = self.share if d_hidden is None else 1.0
-        inputs = torch.stack(self.inputs).flatten(2)
         d_weights, d_inputs, d_hidden = self.kernel.replay(
-            self.weights, self.shape, inputs, hidden, d_outputs, d_hidden, share
+            self.weights, self.shape, self.inputs, hidden, d_outputs, d_hidden, share
         )
         return d_weights, d_inputs.view_as(first), d_hidden
 
 
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, window: _Window, weights: Tensor | None, inputs: Tensor, hidden: Tensor) -> Any:
+    def forward(ctx: Any, window: _Window, overwrite: bool, weights: Any, inputs: Tensor, hidden: Tensor) -> Any:
         window.inputs.append(inputs.detach())
         ctx.window, ctx.position = window, len(window.inputs)
         ctx.set_materialize_grads(False)
         if weights is not None:
             ctx.save_for_backward(weights, hidden)
-        return window.kernel.step(window.weights, window.shape, inputs, hidden)
+        return window.kernel.step(window.weights, window.shape, inputs, hidden, overwrite)
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor | None, d_hidden: Tensor | None) -> Any:
@@ -126,6 +128,6 @@ class _Step(torch.autograd.Function):
                 raise RuntimeError('An LSTM state was used twice. Run such a graph under metaopt.backend("reference").')
             window.d_hidden = d_hidden
         if ctx.position > 1:
-            return None, None, None, None
+            return None, None, None, None, None
         _, hidden = ctx.saved_tensors
-        return None, *window.replay(hidden, exact=any(ctx.needs_input_grad[2:]))
+        return None, None, *window.replay(hidden, exact=any(ctx.needs_input_grad[3:]))

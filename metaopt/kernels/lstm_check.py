@@ -34,8 +34,7 @@ def check(kernel: ModuleType, shape: StackShape, device: torch.device, steps: in
         [*outputs, states[-1]], [weights, inputs, hidden], [*d_outputs, d_hidden]
     )
     stepped = kernel.step(sent(weights), shape, sent(inputs[0]), sent(hidden))
-    replayed = kernel.replay(
-        sent(weights), shape, *map(sent, (inputs[:, :, 0], hidden, d_outputs[:, :, 0], d_hidden)), 1
-    )
+    recorded = [*sent(inputs[:, :, 0])], sent(hidden), [*sent(d_outputs[:, :, 0])], sent(d_hidden)
+    replayed = kernel.replay(sent(weights), shape, *recorded, 1)
     expected = outputs[0], states[1], d_weights, d_inputs[0, :, 0], d_start
     check_close([*stepped, *replayed], expected)

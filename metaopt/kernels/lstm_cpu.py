@@ -1,13 +1,14 @@
 """The LSTM stack on a CPU: one fused step, and a backward pass that replays a whole window.
 
-Coordinates are independent, so they are taken a tile at a time, one to a vector lane. A tile's gates never leave the
-cache. For each step and layer a *frame* holds rows of lanes: the layer's operands (input, previous output, 1), then
-its four gates, its previous cell, and tanh of its new cell.
+Coordinates are independent, so they are taken a tile at a time, one to a vector lane, and a tile's gates never leave
+the cache. They lie on a *tape* with a *page* for each step. A page has rows of lanes: for each layer its operands
+(input, previous output, 1), its four gates, its previous cell and tanh of its new cell, then the head's operands and
+outputs. Going backward, cotangents take the place of the gates and outputs.
 """
 
 import numpy as np
 import torch
-from numba import prange
+from numba import carray, prange
 from torch import Tensor
 
 from metaopt.kernels import simd
@@ -16,13 +17,10 @@ from metaopt.kernels.simd import (
     HALF,
     LANES,
     Array,
-    Vector,
     compiled,
     inlined,
     load,
     load_at,
-    load_half_at,
-    multiply_add,
     parallel,
     prefetch,
     sigmoid,
@@ -31,286 +29,227 @@ from metaopt.kernels.simd import (
     store_at,
     tanh,
 )
+from metaopt.kernels.simd_blocks import SUM_COLUMNS, SUM_ROWS, SUMS, add_lane_sums, times_rows
+from metaopt.kernels.simd_more import floats_at, load_some, store_some
 
 FEWEST_TILES = 32  # A smaller sample would often hold none, and saves no time worth having.
+PAGES = 20  # The weights' gradient is summed over this many at once. More would not stay in the cache.
 Sizes = tuple[int, int, int, int]  # A StackShape as a plain tuple, which numba dispatches on far faster.
-Span = tuple[int, int]  # A tile's first column, and the end of the columns that it may take.
+Span = tuple[int, int]  # A tile's first column, and how many of its lanes are in use.
 
 
 @inlined
-def _layer(sizes: Sizes, layer: int) -> tuple[int, int]:
-    """Where a layer's weights begin, and how many inputs it has. The head counts as the layer after the last."""
-    inputs, width, _, _ = sizes
+def _layer(sizes: Sizes, layer: int) -> tuple[int, int, int, int]:
+    """Where a layer's weights begin, their rows and columns, and where its operands begin on a page.
+
+    The head counts as the layer after the last.
+    """
+    inputs, width, layers, outputs = sizes
     if layer == 0:
-        return 0, inputs
-    return 4 * width * (inputs + width + 1 + (layer - 1) * (2 * width + 1)), width
+        return 0, 4 * width, inputs + width + 1, 0
+    start, x = 4 * width * (inputs - width + layer * (2 * width + 1)), inputs - width + layer * (8 * width + 1)
+    return (start, outputs, width + 1, x) if layer == layers else (start, 4 * width, 2 * width + 1, x)
 
 
 @inlined
-def _operand_rows(sizes: Sizes) -> int:
-    return max(sizes[0], sizes[1]) + sizes[1] + 4  # Blocks of three or four rows may run past the last operand.
+def _gates(sizes: Sizes, layer: int) -> int:
+    _, _, columns, x = _layer(sizes, layer)
+    return x + columns
 
 
 @inlined
-def _four_dots(weights: Array, start: int, across: int, along: int, rows: Array, count: int) -> tuple[Vector, ...]:
-    """Σ_k weights[start + i·across + k·along] · rows[k], for i = 0 … 3."""
-    sums = splat(0), splat(0), splat(0), splat(0)
-    for k in range(count):
-        at = np.uint64(start + k * along)  # Unsigned, to spare numba's check for negative indices.
-        gap = np.uint64(across)
-        factors = weights[at], weights[at + gap], weights[at + gap + gap], weights[at + gap + gap + gap]
-        sums = multiply_add(sums, factors, load(rows, k))
-    return sums
+def _page_rows(sizes: Sizes) -> int:
+    return _gates(sizes, sizes[2]) + sizes[3]
+
+
+@simd.allocating
+def _tape(sizes: Sizes, pages: int) -> Array:
+    """Blocks of sums may run past the last page, so rows follow it."""
+    tape = simd.aligned((pages * _page_rows(sizes) + SUM_ROWS + SUM_COLUMNS, LANES))
+    for page in range(pages):
+        for layer in range(sizes[2] + 1):
+            store(tape, page * _page_rows(sizes) + _gates(sizes, layer) - 1, splat(1))
+    return tape
 
 
 @compiled
-def _copy(source: Array, target: Array, count: int) -> None:
-    for row in range(count):
-        store(target, row, load(source, row))
-
-
-@compiled
-def _gather(matrix: Array, span: Span, tile: Array) -> None:
-    """Reads a tile's columns. Lanes past their end get zeros, so they add nothing to any gradient."""
-    (rows, columns), (first, end) = matrix.shape, span
+def _copy(matrix: Array, first_row: int, rows: int, span: Span, tape: Array, top: int, out: bool) -> None:
+    """Copies a tile's columns of a matrix to the tape, or `out` of it. Spare lanes get zeros, and so no gradient."""
+    first, count = span
     for row in range(rows):
-        if first + LANES <= end:
-            store(tile, row, load_at(matrix, row * columns + first))
+        at = (first_row + row) * matrix.shape[1] + first
+        if out and count >= LANES:
+            store_at(matrix, at, load(tape, top + row))
+        elif out:
+            store_some(matrix, at, count, load(tape, top + row))
         else:
-            for lane in range(LANES):
-                tile[row, lane] = matrix[row, first + lane] if first + lane < end else 0
+            store(tape, top + row, load_at(matrix, at) if count >= LANES else load_some(matrix, at, count))
 
 
 @compiled
-def _scatter(tile: Array, matrix: Array, span: Span) -> None:
-    (rows, columns), (first, end) = matrix.shape, span
-    for row in range(rows):
-        if first + LANES <= end:
-            store_at(matrix, row * columns + first, load(tile, row))
-        else:
-            for lane in range(end - first):
-                matrix[row, first + lane] = tile[row, lane]
-
-
-@inlined
-def _fetch(upcoming: tuple[Array, Array, int], row: int) -> None:
-    """Asks for a row of the next tile's old state, and of this tile's new one."""
-    old, new, first = upcoming
-    for end in HALF - 1, LANES - 1:
-        prefetch(old, row * old.shape[1] + first + LANES + end)
-        prefetch(new, row * old.shape[1] + first + end)
+def _copy_state(state: Array, sizes: Sizes, span: Span, tape: Array, page: int, out: bool) -> None:
+    width = sizes[1]
+    for part in range(2 * sizes[2]):
+        top = page + _gates(sizes, part // 2) + (4 * width if part % 2 else -width - 1)
+        _copy(state, part * width, width, span, tape, top, out)
 
 
 @compiled
-def _forward(weights: Array, sizes: Sizes, state: Array, frames: Array, upcoming: tuple[Array, Array, int]) -> None:
-    """Advances a tile's state in place. Its inputs are the first rows of the first frame.
+def _forward(weights: Array, sizes: Sizes, tape: Array, page: int, after: int, soon: tuple[Array, Array, int]) -> None:
+    """Takes a step, and puts the new state on the page `after`. If that is the same page, no gates are kept.
 
-    A state has more rows than a CPU's own prefetcher can follow, so they are fetched here, between the products.
+    A state has more rows than a CPU's own prefetcher can follow, so those needed `soon` are fetched here.
     """
     _, width, layers, _ = sizes
+    old, new, column = soon
     for layer in range(layers):
-        start, inputs = _layer(sizes, layer)
-        operands, gates = frames[layer], frames[layer, _operand_rows(sizes) :]
-        h, c = state[2 * layer * width :], state[(2 * layer + 1) * width :]
-        if layer:
-            _copy(state[2 * (layer - 1) * width :], operands, width)
-        _copy(h, operands[inputs:], width)
-        store(operands, inputs + width, splat(1))
-        columns = inputs + width + 1
-        for row in range(0, 4 * width, 4):
-            _fetch(upcoming, 2 * layer * width + row // 2)
-            _fetch(upcoming, 2 * layer * width + row // 2 + 1)
-            sums = _four_dots(weights, start + row * columns, columns, 1, operands, columns)
-            for k in range(4):
-                store(gates, row + k, sums[k])
-        for j in range(width):
-            i, f = sigmoid(load(gates, j)), sigmoid(load(gates, width + j))
-            g, o = tanh(load(gates, 2 * width + j)), sigmoid(load(gates, 3 * width + j))
-            store(gates, j, i)
-            store(gates, width + j, f)
-            store(gates, 2 * width + j, g)
-            store(gates, 3 * width + j, o)
-            store(gates, 4 * width + j, load(c, j))
-            store(c, j, f * load(c, j) + i * g)
-        for j in range(width):
-            squashed = tanh(load(c, j))
-            store(gates, 5 * width + j, squashed)
-            store(h, j, load(gates, 3 * width + j) * squashed)
+        start, rows, columns, x = _layer(sizes, layer)
+        gates = page + x + columns
+        times_rows((weights, start, columns, 1), rows, columns, tape, page + x, tape, gates)
+        for at in range(gates, gates + width):
+            i, f = sigmoid(load(tape, at)), sigmoid(load(tape, at + width))
+            g, o = tanh(load(tape, at + 2 * width)), sigmoid(load(tape, at + 3 * width))
+            store(tape, at + 4 * width + after - page, f * load(tape, at + 4 * width) + i * g)
+            store(tape, at + 3 * width, o)
+            if after != page:
+                store(tape, at, i)
+                store(tape, at + width, f)
+                store(tape, at + 2 * width, g)
+            else:
+                for part in range(2):
+                    line = ((2 * layer + part) * width + at - gates) * old.shape[1] + column
+                    for end in HALF - 1, LANES - 1:
+                        prefetch(old, line + end + LANES)
+                        prefetch(new, line + end)
+        for at in range(gates, gates + width):
+            squashed = tanh(load(tape, at + 4 * width + after - page))
+            h = load(tape, at + 3 * width) * squashed
+            store(tape, at - width - 1 + after - page, h)
+            store(tape, at + 6 * width, h)  # The next layer's input.
+            if after != page:
+                store(tape, at + 5 * width, squashed)
 
 
 @compiled
-def _head(weights: Array, sizes: Sizes, state: Array, out: Array) -> None:
-    _, width, layers, outputs = sizes
-    for output in range(outputs):
-        start = _layer(sizes, layers)[0] + output * (width + 1)
-        total = splat(weights[start + width])
-        for j in range(width):
-            total = total + weights[start + j] * load(state, 2 * (layers - 1) * width + j)
-        store(out, output, total)
-
-
-@inlined
-def _accumulate(sums: Array, index: int, x: Vector) -> None:
-    store(sums, index, load(sums, index) + x)
-
-
-@compiled
-def _head_backward(weights: Array, sizes: Sizes, frames: Array, d_out: Array, d_state: Array, d_head: Array) -> None:
-    _, width, layers, outputs = sizes
-    gates = frames[layers - 1, _operand_rows(sizes) :]
-    for output in range(outputs):
-        at, d = output * (width + 1), load(d_out, output)
-        _accumulate(d_head, at + width, d)
-        for j in range(width):
-            _accumulate(d_head, at + j, d * load(gates, 3 * width + j) * load(gates, 5 * width + j))
-            _accumulate(d_state, 2 * (layers - 1) * width + j, weights[_layer(sizes, layers)[0] + at + j] * d)
+def _backward(weights: Array, sizes: Sizes, tape: Array, page: int, d_page: Array, to_inputs: bool) -> None:
+    """Takes the cotangents of all operands and cells, which fill `d_page`, one step back."""
+    inputs, width, layers, _ = sizes
+    for layer in range(layers, -1, -1):
+        start, rows, columns, x = _layer(sizes, layer)
+        for row in range(x + columns, x + columns + (width if layer < layers else 0)):
+            at = page + row
+            i, f = load(tape, at), load(tape, at + width)
+            g, o = load(tape, at + 2 * width), load(tape, at + 3 * width)
+            squashed = load(tape, at + 5 * width)
+            through_o = (load(d_page, row - width - 1) + load(d_page, row + 6 * width)) * o
+            d_cell = load(d_page, row + 4 * width) + through_o * (1 - squashed * squashed)
+            through_i, through_f = d_cell * i, d_cell * f
+            store(tape, at, through_i * g * (1 - i))
+            store(tape, at + width, through_f * load(tape, at + 4 * width) * (1 - f))
+            store(tape, at + 2 * width, through_i * (1 - g * g))
+            store(tape, at + 3 * width, through_o * squashed * (1 - o))
+            store(d_page, row + 4 * width, through_f)
+        skipped = 0 if layer or to_inputs else inputs
+        transpose = weights, start + skipped, 1, columns
+        times_rows(transpose, columns - 1 - skipped, rows, tape, page + x + columns, d_page, x + skipped)
 
 
 @compiled
-def _backward(weights: Array, sizes: Sizes, frames: Array, d_state: Array, d_operands: Array, to_inputs: bool) -> None:
-    """Carries the state's cotangent one step back, and overwrites the gates with theirs."""
-    _, width, layers, _ = sizes
-    for layer in range(layers - 1, -1, -1):
-        start, inputs = _layer(sizes, layer)
-        gates = frames[layer, _operand_rows(sizes) :]
-        d_h, d_c = d_state[2 * layer * width :], d_state[(2 * layer + 1) * width :]
-        for j in range(width):
-            i, f = load(gates, j), load(gates, width + j)
-            g, o = load(gates, 2 * width + j), load(gates, 3 * width + j)
-            squashed, d_output = load(gates, 5 * width + j), load(d_h, j)
-            d_cell = load(d_c, j) + d_output * o * (1 - squashed * squashed)
-            store(gates, j, d_cell * g * i * (1 - i))
-            store(gates, width + j, d_cell * load(gates, 4 * width + j) * f * (1 - f))
-            store(gates, 2 * width + j, d_cell * i * (1 - g * g))
-            store(gates, 3 * width + j, d_output * squashed * o * (1 - o))
-            store(d_c, j, d_cell * f)
-        for column in range(0 if layer or to_inputs else inputs, inputs + width, 4):
-            sums = _four_dots(weights, start + column, 1, inputs + width + 1, gates, 4 * width)
-            for k in range(4):
-                store(d_operands, column + k, sums[k])
-        _copy(d_operands[inputs:], d_h, width)
-        for j in range(width if layer else 0):
-            _accumulate(d_state, 2 * (layer - 1) * width + j, load(d_operands, j))
-
-
-@inlined
-def _four_halves(array: Array, at: int, gap: int) -> tuple[Vector, ...]:
-    first, second = load_half_at(array, at), load_half_at(array, at + gap)
-    return first, second, load_half_at(array, at + 2 * gap), load_half_at(array, at + 3 * gap)
+def _add_gradient(sizes: Sizes, tape: Array, pages: int, sums: Array) -> None:
+    """Adds the gates' cotangents times the operands, over the first pages, to one block of sums after another."""
+    size = _page_rows(sizes) * LANES
+    for page in range(0, pages, PAGES):
+        at = 0
+        for layer in range(sizes[2] + 1):
+            _, rows, columns, x = _layer(sizes, layer)
+            for row in range(x + columns, x + columns + rows, SUM_ROWS):
+                for column in range(x, x + columns, SUM_COLUMNS):
+                    d_gates = tape, page * size + row * LANES, LANES, size
+                    operands = tape, page * size + column * LANES, LANES, size
+                    add_lane_sums(d_gates, operands, min(PAGES, pages - page), sums, at)
+                    at += SUMS
 
 
 @compiled
-def _weight_gradient(sizes: Sizes, tape: Array, d_layers: Array) -> None:
-    """Adds gate cotangents times operands over all steps, in blocks of 4 x 3 sums that stay in registers."""
-    _, width, layers, _ = sizes
-    steps, _, frame_rows, _ = tape.shape
-    for layer in range(layers):
-        sums = d_layers[layer]
-        gap = sums.shape[1] * HALF
-        for row in range(0, 4 * width, 4):
-            for column in range(0, _layer(sizes, layer)[1] + width + 1, 3):
-                at = row * gap + column * HALF
-                a, b = _four_halves(sums, at, gap), _four_halves(sums, at + HALF, gap)
-                c = _four_halves(sums, at + 2 * HALF, gap)
-                for step in range(steps):
-                    for half in range(2):
-                        frame = (step * layers + layer) * frame_rows * LANES + half * HALF
-                        d_gates = _four_halves(tape, frame + (_operand_rows(sizes) + row) * LANES, LANES)
-                        a = multiply_add(a, d_gates, load_half_at(tape, frame + column * LANES))
-                        b = multiply_add(b, d_gates, load_half_at(tape, frame + (column + 1) * LANES))
-                        c = multiply_add(c, d_gates, load_half_at(tape, frame + (column + 2) * LANES))
-                for k in range(4):
-                    store_at(sums, at + k * gap, a[k])
-                    store_at(sums, at + k * gap + HALF, b[k])
-                    store_at(sums, at + k * gap + 2 * HALF, c[k])
+def _unpack(sizes: Sizes, sums: Array, d_weights: Array) -> None:
+    at = 0
+    for layer in range(sizes[2] + 1):
+        start, rows, columns, _ = _layer(sizes, layer)
+        for top in range(0, rows, SUM_ROWS):
+            for left in range(0, columns, SUM_COLUMNS):
+                for i in range(min(SUM_ROWS, rows - top)):
+                    count = min(SUM_COLUMNS, columns - left)
+                    block_row = load_some(sums, at + i * SUM_COLUMNS, count)
+                    store_some(d_weights, start + (top + i) * columns + left, count, block_row)
+                at += SUMS
 
 
-@compiled
-def _sum_lanes(sizes: Sizes, d_layers: Array, d_head: Array, d_weights: Array) -> None:
-    _, width, layers, _ = sizes
-    for layer in range(layers):
-        start, inputs = _layer(sizes, layer)
-        for row in range(4 * width):
-            for column in range(inputs + width + 1):
-                d_weights[start + row * (inputs + width + 1) + column] = d_layers[layer, row, column].sum()
-    for index in range(len(d_head)):
-        d_weights[_layer(sizes, layers)[0] + index] = d_head[index].sum()
-
-
-@compiled
-def _replay_tile(
-    weights: Array, sizes: Sizes, first: int, arrays: tuple[Array, ...], scratch: tuple[Array, ...], gain: float
+@simd.allocating
+def _step_tiles(
+    weights: Array, sizes: Sizes, inputs: Array, old: Array, out: Array, new: Array, part: int, parts: int
 ) -> None:
-    inputs, hidden, d_outputs, d_inputs, d_hidden = arrays
-    tape, state, d_out, d_operands, d_layers, d_head = scratch
-    span = first, hidden.shape[1]
-    _gather(hidden, span, state)
-    for step in range(len(tape)):
-        _gather(inputs[step], span, tape[step, 0])
-        _forward(weights, sizes, state, tape[step], (hidden, hidden, first))
-    for row in range(len(state)):
-        store(state, row, splat(0))
-    _gather(d_hidden, span, state)
-    for step in range(len(tape) - 1, -1, -1):
-        _gather(d_outputs[step], span, d_out)
-        for output in range(len(d_out)):
-            store(d_out, output, gain * load(d_out, output))
-        _head_backward(weights, sizes, tape[step], d_out, state, d_head)
-        _backward(weights, sizes, tape[step], state, d_operands, step == 0)
-    _weight_gradient(sizes, tape, d_layers)
-    _scatter(d_operands, d_inputs, span)
-    _scatter(state, d_hidden, span)
-
-
-@parallel
-def _step(weights: Array, sizes: Sizes, inputs: Array, hidden: Array, out: Array, new: Array, threads: int) -> None:
     """Each row of `weights` has an equal group of consecutive columns."""
-    n_inputs, width, layers, outputs = sizes
-    columns = hidden.shape[1] // len(weights)
-    tiles_each = (columns + LANES - 1) // LANES
-    tiles = len(weights) * tiles_each
-    for thread in prange(threads):
-        shape = n_inputs, width, layers, outputs
-        frames = simd.aligned((layers, _operand_rows(shape) + 6 * width, LANES))
-        state, tile_out = simd.aligned((len(hidden), LANES)), simd.aligned((outputs, LANES))
-        for tile in range(thread * tiles // threads, (thread + 1) * tiles // threads):
-            group = tile // tiles_each
-            span = group * columns + tile % tiles_each * LANES, (group + 1) * columns
-            _gather(inputs, span, frames[0])
-            _gather(hidden, span, state)
-            _forward(weights[group], shape, state, frames, (hidden, new, span[0]))
-            _head(weights[group], shape, state, tile_out)
-            _scatter(state, new, span)
-            _scatter(tile_out, out, span)
+    columns, tape = old.shape[1] // len(weights), _tape(sizes, np.intp(1))
+    tiles_each, (start, rows, depth, x) = (columns + LANES - 1) // LANES, _layer(sizes, sizes[2])
+    tiles, zero, inward, outward = len(weights) * tiles_each, np.intp(0), np.bool_(False), np.bool_(True)
+    for tile in range(part * tiles // parts, (part + 1) * tiles // parts):
+        group, first = tile // tiles_each, tile % tiles_each * LANES
+        span = group * columns + first, columns - first
+        _copy(inputs, zero, sizes[0], span, tape, zero, inward)
+        _copy_state(old, sizes, span, tape, zero, inward)
+        _forward(weights[group], sizes, tape, zero, zero, (old, new, span[0]))
+        times_rows((weights[group], start, depth, 1), rows, depth, tape, x, tape, x + depth)
+        _copy_state(new, sizes, span, tape, zero, outward)
+        _copy(out, zero, rows, span, tape, x + depth, outward)
+
+
+@simd.allocating
+def _replay_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], part: int) -> None:
+    addresses, hidden, tiles, gains, d_weights, d_inputs, d_hidden = arrays
+    inputs, width, layers, outputs = sizes
+    steps, size, count, head = len(addresses), _page_rows(sizes), hidden.shape[1], _gates(sizes, layers)
+    first, end = part * len(tiles) // len(d_weights), (part + 1) * len(tiles) // len(d_weights)
+    together = max(1, min(PAGES // steps, end - first))  # Short windows share the tape.
+    tape, d_page = _tape(sizes, together * steps + 1), _tape(sizes, np.intp(1))
+    blocks = (layers + 1) * (max(4 * width, outputs) // SUM_ROWS + 1) * ((inputs + 2 * width) // SUM_COLUMNS + 1)
+    sums, zero, inward, outward = simd.aligned((blocks, SUMS)), np.intp(0), np.bool_(False), np.bool_(True)
+    for index in range(first, end):
+        span = tiles[index] * LANES, count - tiles[index] * LANES
+        pages = ((index - first) % together + 1) * steps
+        top = (pages - steps) * size
+        _copy_state(hidden, sizes, span, tape, top, inward)
+        for t in range(steps):
+            page = top + t * size
+            _copy(carray(floats_at(addresses[t, 0]), (inputs, count)), zero, inputs, span, tape, page, inward)
+            _copy(carray(floats_at(addresses[t, 1]), (outputs, count)), zero, outputs, span, tape, page + head, inward)
+            _forward(weights, sizes, tape, page, page + size, (hidden, hidden, zero))
+            for row in range(page + head, page + size):
+                store(tape, row, gains[index] * load(tape, row))
+        _copy_state(d_hidden, sizes, span if len(d_hidden) else (zero, zero), d_page, zero, inward)
+        for t in range(steps - 1, -1, -1):
+            _backward(weights, sizes, tape, top + t * size, d_page, t == 0)
+        if len(d_hidden):
+            _copy(d_inputs, zero, inputs, span, d_page, zero, outward)
+            _copy_state(d_hidden, sizes, span, d_page, zero, outward)
+        if pages == together * steps or index == end - 1:
+            _add_gradient(sizes, tape, pages, sums)
+    _unpack(sizes, sums, d_weights[part])
 
 
 @parallel
-def _replay(
-    weights: Array,
-    sizes: Sizes,
-    inputs: Array,
-    hidden: Array,
-    d_outputs: Array,
-    tiles: Array,
-    gains: Array,
-    d_weights: Array,
-    d_inputs: Array,
-    d_hidden: Array,
-) -> None:
+def _step(weights: Array, sizes: Sizes, inputs: Array, old: Array, out: Array, new: Array, threads: int) -> None:
     n_inputs, width, layers, outputs = sizes
-    threads = len(d_weights)
     for thread in prange(threads):
-        shape = n_inputs, width, layers, outputs
-        operands = _operand_rows(shape)
-        d_layers = simd.aligned((layers, 4 * width, operands, HALF))
-        d_head = simd.aligned((outputs * (width + 1), LANES))
-        tape = simd.aligned((len(inputs), layers, operands + 6 * width, LANES))
-        state, d_out = simd.aligned((len(hidden), LANES)), simd.aligned((outputs, LANES))
-        scratch = tape, state, d_out, simd.aligned((operands, LANES)), d_layers, d_head
-        arrays = inputs, hidden, d_outputs, d_inputs, d_hidden
-        for index in range(thread * len(tiles) // threads, (thread + 1) * len(tiles) // threads):
-            _replay_tile(weights, shape, tiles[index] * LANES, arrays, scratch, gains[index])
-        _sum_lanes(shape, d_layers, d_head, d_weights[thread])
+        _step_tiles(weights, (n_inputs, width, layers, outputs), inputs, old, out, new, np.intp(thread), threads)
+
+
+@parallel
+def _replay(weights: Array, sizes: Sizes, addresses: Array, hidden: Array, tiles: Array, gains: Array,
+            d_weights: Array, d_inputs: Array, d_hidden: Array) -> None:  # fmt: skip
+    n_inputs, width, layers, outputs = sizes
+    for thread in prange(len(d_weights)):
+        arrays = addresses, hidden, tiles, gains, d_weights, d_inputs, d_hidden
+        _replay_tiles(weights, (n_inputs, width, layers, outputs), arrays, np.intp(thread))
 
 
 def _columns(hidden: Tensor) -> Array:
@@ -322,22 +261,29 @@ def _from_columns(columns: Array, like: Tensor) -> Tensor:
     return torch.from_numpy(columns.T.reshape(like.shape))
 
 
-def step(weights: Tensor, shape: StackShape, inputs: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+def step(
+    weights: Tensor, shape: StackShape, inputs: Tensor, hidden: Tensor, overwrite: bool = False
+) -> tuple[Tensor, Tensor]:
+    """As `lstm_plain.step`. With `overwrite`, the new state may take the place of the old."""
     old = _columns(hidden)
-    new, out = np.empty_like(old), np.empty((shape.outputs, old.shape[1]), np.float32)
+    new = old if overwrite or old.flags.owndata else np.empty_like(old)
+    out = np.empty((shape.outputs, old.shape[1]), np.float32)
     flat_inputs = np.ascontiguousarray(inputs.numpy(force=True)).reshape(shape.inputs, -1)
     groups = np.ascontiguousarray(weights.numpy(force=True)).reshape(-1, weights.shape[-1])
     _step(groups, tuple(shape), flat_inputs, old, out, new, simd.threads())
     return torch.from_numpy(out.reshape(-1, *inputs.shape[1:])), _from_columns(new, hidden)
 
 
-def _sample_tiles(d_outputs: Tensor, share: float) -> tuple[Array, Array]:
+def _sample_tiles(d_outputs: list[Tensor], share: float) -> tuple[Array, Array]:
     """Draws tiles by the size of their cotangents. Dividing each by its odds keeps the sum unbiased."""
-    tiles = -(-d_outputs.shape[-1] // LANES)
+    tiles = -(-d_outputs[0].shape[1:].numel() // LANES)
     wanted = max(share * tiles, FEWEST_TILES)
     if wanted >= tiles:
         return np.arange(tiles), np.ones(tiles, np.float32)
-    squares = d_outputs.square().sum((0, 1))
+    squares = torch.zeros_like(d_outputs[0])
+    for x in d_outputs:
+        squares.addcmul_(x, x)
+    squares = squares.sum(0).flatten()
     sizes = torch.nn.functional.pad(squares, (0, -len(squares) % LANES)).view(tiles, LANES).sum(1).sqrt()
     odds = (sizes * (wanted / sizes.sum())).nan_to_num(1).clamp(max=1)
     chosen = (torch.rand(tiles) < odds).nonzero()[:, 0]
@@ -347,21 +293,21 @@ def _sample_tiles(d_outputs: Tensor, share: float) -> tuple[Array, Array]:
 def replay(
     weights: Tensor,
     shape: StackShape,
-    inputs: Tensor,
+    inputs: list[Tensor],
     hidden: Tensor,
-    d_outputs: Tensor,
+    d_outputs: list[Tensor],
     d_hidden: Tensor | None,
     share: float,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The cotangents of the weights, the first step's inputs and, if `d_hidden` is given, the starting state.
+    """The weights' cotangent and, if `d_hidden` is given, those of the first step's inputs and the starting state.
 
-    `inputs` and `d_outputs` are [steps, features, rows·P]. A `share` below 1 estimates the first from some tiles.
+    `inputs` and `d_outputs` have a tensor [features, …] for each step. They are read where they lie, since a stacked
+    copy would be as large as the state. A `share` below 1 estimates the weights' cotangent from some tiles.
     """
-    d_weights, d_inputs = torch.empty(simd.threads(), len(weights)), torch.zeros(inputs.shape[1:])
+    d_weights, d_inputs = torch.empty(simd.threads(), len(weights)), torch.zeros(inputs[0].shape)
     d_state = np.empty((0, 0), np.float32) if d_hidden is None else _columns(d_hidden).copy()
-    tiles, gains = _sample_tiles(d_outputs, share)
-    recorded = inputs.numpy(), _columns(hidden), d_outputs.numpy()
-    _replay(
-        weights.numpy(force=True), tuple(shape), *recorded, tiles, gains, d_weights.numpy(), d_inputs.numpy(), d_state
-    )
+    steps = [(x.contiguous(), d.contiguous()) for x, d in zip(inputs, d_outputs, strict=True)]
+    addresses = np.array([(x.data_ptr(), d.data_ptr()) for x, d in steps], np.intp)
+    sample, results = _sample_tiles(d_outputs, share), (d_weights.numpy(), d_inputs.flatten(1).numpy(), d_state)
+    _replay(weights.numpy(force=True), tuple(shape), addresses, _columns(hidden), *sample, *results)
     return d_weights.sum(0), d_inputs, None if d_hidden is None else _from_columns(d_state, hidden)

@@ -239,9 +239,11 @@ def _columns(hidden: Tensor) -> Tensor:
     return hidden.flatten(0, 1).T
 
 
-def step(weights: Tensor, shape: StackShape, inputs: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    flat, old = inputs.flatten(1), _columns(hidden)
-    outputs, new = flat.new_empty(shape.outputs, *inputs.shape[1:]), flat.new_empty(old.shape)
+def step(
+    weights: Tensor, shape: StackShape, inputs: Tensor, hidden: Tensor, overwrite: bool = False
+) -> tuple[Tensor, Tensor]:
+    flat, old = inputs.flatten(1), _columns(hidden).detach().contiguous()
+    outputs, new = flat.new_empty(shape.outputs, *inputs.shape[1:]), old if overwrite else torch.empty_like(old)
     _launch(step_kernel, shape, [weights, flat, old, outputs, new], _tapes(shape, flat, pages=2))
     return outputs, new.T.view(hidden.shape)
 
@@ -249,13 +251,14 @@ def step(weights: Tensor, shape: StackShape, inputs: Tensor, hidden: Tensor) -> 
 def replay(
     weights: Tensor,
     shape: StackShape,
-    inputs: Tensor,
+    step_inputs: list[Tensor],
     hidden: Tensor,
-    d_outputs: Tensor,
+    d_step_outputs: list[Tensor],
     d_hidden: Tensor | None,
     share: float,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """As `lstm_cpu.replay`, but exact for any `share`: tiles run side by side, so leaving some out saves little."""
+    inputs, d_outputs = torch.stack(step_inputs).flatten(2), torch.stack(d_step_outputs).flatten(2)
     tapes, old = _tapes(shape, inputs, pages=len(inputs) + 1), _columns(hidden)
     d_weights, d_inputs = inputs.new_zeros(len(tapes), len(weights)), inputs.new_empty(inputs.shape[1:])
     d_state = inputs.new_zeros(old.shape)

@@ -21,11 +21,14 @@ _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else nu
 HALF = 16 if "+avx512f" in _FEATURES else 8
 LANES = 2 * HALF  # Two registers a vector: four sums then hide the latency of both multiply-add units.
 
+_GAIN = 0.02736861338
+
 Array = Any  # numba's arrays and vectors have no Python types.
 Vector = Any
 
 inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
 compiled = numba.njit(error_model="numpy", _nrt=False)
+allocating = numba.njit(error_model="numpy")
 parallel = numba.njit(error_model="numpy", parallel=True, cache=True)
 
 
@@ -146,18 +149,24 @@ def multiply_add(sums: tuple[Vector, ...], factors: tuple[Vector, ...], x: Vecto
 
 
 @inlined
-def tanh(x: Vector) -> Vector:
-    """The [9/8] Padé approximant, clamped where it reaches 1. Its error is below 1e-5."""
-    x = at_least(at_most(x, 6.297), -6.297)
-    s = x * x
-    odd = (((s + 990.0) * s + 135135.0) * s + 4729725.0) * s + 34459425.0
-    even = (((45.0 * s + 13860.0) * s + 945945.0) * s + 16216200.0) * s + 34459425.0
+def _rational(x: Vector, k: float) -> Vector:
+    """tanh(x/k) · k/_GAIN, by the best rational function of degrees 7 and 6. It is clamped where it reaches 1."""
+    x = at_least(at_most(x, 7.25 * k), -7.25 * k)
+    s, k2 = x * x, k * k
+    odd = ((s + 587.8882953 * k2) * s + 31936.18964 * k2 * k2) * s + 259908.4467 * k2 * k2 * k2
+    even = ((s + 149.4297122 * k2) * s + 3245.092302 * k2 * k2) * s + 7113.343599 * k2 * k2 * k2
     return x * odd / even
 
 
 @inlined
+def tanh(x: Vector) -> Vector:
+    """Its relative error is below 2e-6."""
+    return _rational(x, 1.0) * _GAIN
+
+
+@inlined
 def sigmoid(x: Vector) -> Vector:
-    return 0.5 * tanh(0.5 * x) + 0.5
+    return _rational(x, 2.0) * (_GAIN / 4) + 0.5
 
 
 @numba.njit

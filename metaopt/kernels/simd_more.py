@@ -1,4 +1,4 @@
-"""Vectors that stop at the end of a row, square roots and sums across lanes."""
+"""Vectors that stop at the end of a row, square roots, and memory given by its address."""
 
 from typing import Any
 
@@ -48,3 +48,9 @@ def store_some(_: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
 @intrinsic
 def sqrt(_: Any, vector: Any) -> Any:
     return vector(vector), lambda _, b, s, a: _call(b, f"sqrt.v{vector.width}f32", a[0].type, a[0])
+
+
+@intrinsic
+def floats_at(_: Any, address: Any) -> Any:
+    """A pointer for `numba.carray`."""
+    return types.CPointer(types.float32)(address), lambda _, b, s, a: b.inttoptr(a[0], ir.FloatType().as_pointer())

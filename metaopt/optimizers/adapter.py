@@ -1,19 +1,16 @@
 """Any rule as a `torch.optim.Optimizer`."""
 
-import copy
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import pydantic
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
-from torch.utils._pytree import tree_map_only
 
 from metaopt.errors import UserError
 from metaopt.optimizers.base import Rule
-from metaopt.optimizers.bundle import Bundle, bundles, kind_of
+from metaopt.optimizers.bundle import Bundle, Copies, bundles, restored
 
 BETAS = ("beta1", "beta2")
 
@@ -35,7 +32,7 @@ class TorchOptimizer(torch.optim.Optimizer):
             plain["decay"] = "none"
         self.rule, self.horizon = rule.replace(**plain), horizon
         self._bundles: list[list[Bundle]] = []
-        self._copies: dict[tuple[torch.device, torch.dtype], Rule] = {}
+        self._copies = Copies(self.rule)
         if all(name in plain for name in BETAS):
             plain["betas"] = tuple(plain.pop(name) for name in BETAS)
         super().__init__(params, plain | {"rule": type(rule).__name__})
@@ -84,15 +81,18 @@ class TorchOptimizer(torch.optim.Optimizer):
         super().load_state_dict(state_dict | {"state": {}})  # torch would cast the state to the weights' type.
         weights = [weight for group in self.param_groups for weight in group["params"]]
         for index, saved in state_dict["state"].items():
-            self.state[weights[index]] = tree_map_only(Tensor, partial(_copy_to, *kind_of(weights[index])), saved)
+            self.state[weights[index]] = restored(saved, weights[index])
         self._bundles = [  # The saved groups may have another scope, through `clip_norm`.
             list(bundles(_named_weights(group), self.rule.replace(**self._hyperparameters(group)).scope))
             for group in self.param_groups
         ]
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "rule", "horizon", "_bundles", "_copies"
-        return super().__getstate__() | {name: getattr(self, name) for name in own}
+        return super().__getstate__() | {name: getattr(self, name) for name in ("rule", "horizon", "_bundles")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._copies = Copies(self.rule)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         values = dict(zip(BETAS, group.get("betas", ()), strict=False)) | group
@@ -102,14 +102,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         for group, own in zip(self.param_groups, self._bundles, strict=True):
             values = self._hyperparameters(group)
             for bundle in own:
-                kind = kind_of(bundle.weights[0])
-                if kind not in self._copies:
-                    self._copies[kind] = copy.deepcopy(self.rule).to(*kind)
-                yield self._copies[kind].replace(**values), bundle
-
-
-def _copy_to(device: torch.device, dtype: torch.dtype, saved: Tensor) -> Tensor:
-    return saved.to(device, dtype if saved.is_floating_point() else saved.dtype, copy=True)
+                yield self._copies.fit_for(bundle, **values), bundle
 
 
 def _named_weights(group: dict[str, Any]) -> dict[str, Tensor]:

@@ -97,6 +97,7 @@ class Rule(nn.Module):
     rowwise: ClassVar[bool] = False  # Whether its own meta-parameters may have a leading axis of rows.
     open_ended: ClassVar[bool] = False  # Whether `TorchOptimizer` may leave out its `decay` when given no horizon.
     in_place = False  # Set by a caller that needs neither the old state nor a derivative: `update` may overwrite it.
+    one_way = False  # The same, by a caller that does need a derivative. Only what autograd does not keep may go.
     averages: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "momentum", "rho")  # These lie in (0, 1).
     thresholds: ClassVar[tuple[str, ...]] = ()  # Hyperparameters with no derivative, such as those that pick a branch.
 

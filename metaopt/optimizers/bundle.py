@@ -1,11 +1,14 @@
 """A model's tensors as the rows that a rule steps."""
 
+import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizers.base import Rule, State
@@ -21,7 +24,28 @@ def kind_of(weight: Tensor) -> tuple[torch.device, torch.dtype]:
     return weight.device, torch.float64 if weight.dtype == torch.float64 else torch.float32
 
 
-def bundles(named: dict[str, Tensor], scope: str) -> Iterator["Bundle"]:
+def restored(saved: Any, weight: Tensor) -> Any:
+    """A copy of the state that was filed under a weight, fit for where that weight is now."""
+    return tree_map_only(Tensor, partial(_copy_to, *kind_of(weight)), saved)
+
+
+def _copy_to(device: torch.device, dtype: torch.dtype, saved: Tensor) -> Tensor:
+    return saved.to(device, dtype if saved.is_floating_point() else saved.dtype, copy=True)
+
+
+class Copies:
+    """A rule's copies, one for each device and precision that bundles have."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.made = rule, dict[tuple[torch.device, torch.dtype], Rule]()
+
+    def fit_for(self, bundle: "Bundle", **hyperparameters: Any) -> Rule:
+        if (kind := kind_of(bundle.weights[0])) not in self.made:
+            self.made[kind] = copy.deepcopy(self.rule).to(*kind)
+        return self.made[kind].replace(**hyperparameters)
+
+
+def bundles(named: Mapping[str, Tensor], scope: str) -> Iterator["Bundle"]:
     """Small tensors share one call of a coordinatewise rule. Others stand alone, unless the rule needs them all."""
     waiting: dict[str, Tensor] = {}
     for name, weight in named.items():

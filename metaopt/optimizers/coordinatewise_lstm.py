@@ -19,7 +19,7 @@ LogRange = Annotated[Positive, Field(le=80)]
 
 def log_and_sign(x: Tensor, p: float) -> list[Tensor]:
     """(ln|x|/p, sign x), or (−1, e^p·x) where |x| < e^−p: numbers of any scale as two inputs of about unit size."""
-    return [x.abs().clamp(min=math.exp(-p)).log() / p, (x * math.exp(p)).clamp(-1, 1)]
+    return [x.abs().clamp_(min=math.exp(-p)).log_().div_(p), (x * math.exp(p)).clamp_(-1, 1)]
 
 
 def preprocess(grad: Tensor, p: float | None) -> Tensor:
@@ -56,6 +56,11 @@ class Recurrent(Rule):
     def remember(self, params: Tensor, layout: Layout) -> Memory:
         return {"hidden": self.lstm.initial_state(params)}
 
+    def advance(self, inputs: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+        """The LSTM's one output [rows, P], and its new state."""
+        output, hidden = self.lstm(inputs, memory["hidden"], self.in_place or self.one_way)
+        return output.squeeze(0), hidden
+
 
 @rule("coordinatewise_lstm")
 class CoordinatewiseLSTM(Recurrent):
@@ -73,5 +78,5 @@ class CoordinatewiseLSTM(Recurrent):
         self.build(inputs=1 if self.p is None else 2, replay_share=self.replay_share)
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
-        output, hidden = self.lstm(preprocess(now.grad, self.p), memory["hidden"])
-        return plus_scaled(now.params, now.lr * self.scale, output.squeeze(0)), {"hidden": hidden}
+        output, hidden = self.advance(preprocess(now.grad, self.p), memory)
+        return plus_scaled(now.params, now.lr * self.scale, output), {"hidden": hidden}

@@ -38,6 +38,6 @@ class RNNprop(Recurrent, Moments):
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
         (m, v), t = self.moments(now.grad, memory), now.plain_t
         size = root_plus(v / filled(self.beta2, t), self.eps)
-        output, hidden = self.lstm(torch.stack([now.grad, m / filled(self.beta1, t)]) / size, memory["hidden"])
-        params = plus_scaled(now.params, -now.lr * self.scale, output.squeeze(0).tanh())
+        output, hidden = self.advance(torch.stack([now.grad, m / filled(self.beta1, t)]) / size, memory)
+        params = plus_scaled(now.params, -now.lr * self.scale, output.tanh())
         return params, {"hidden": hidden, "m": m, "v": v}

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from metaopt.arguments import Count, Split, checked
 from metaopt.draws import Draws
+from metaopt.kernels.backend import fusing
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizees.optimizee import Buffers
 from metaopt.tasks.base import Batch, Problems, Task
 
 _ENTRIES_AT_ONCE = 2**21
+_MOST_FUSED = 32  # Dimensions. Beyond them, a library's products win.
 
 
 class Quadratics(Task):
@@ -50,6 +52,11 @@ class Quadratics(Task):
     ) -> tuple[Tensor, Tensor, Buffers]:
         """In closed form, since autograd's overhead would be most of a step."""
         matrix, theta = batch["W"], params if differentiable else params.detach()
+        fusable = self.dimension <= _MOST_FUSED and theta.is_cpu and theta.dtype == torch.float32
+        if fusable and not differentiable and fusing():
+            from metaopt.kernels.quadratics_cpu import derivative  # numba is slow to import.
+
+            return *derivative(matrix, batch["y"], theta), buffers
         residual = torch.baddbmm(batch["y"], theta.reshape(len(matrix), -1, self.dimension), matrix.mT, beta=-1)
         grad = torch.baddbmm(residual, residual, matrix, beta=0, alpha=2)
         return (residual * residual).sum(2).view(-1), grad.view_as(params), buffers

@@ -48,7 +48,8 @@ def window_weights(weights: Weights, done: int, steps: int) -> dict[int, float]:
         raw = {t: weights[t - 1] for t in window if weights[t - 1]}
     else:
         raw = dict.fromkeys(window if weights == "uniform" else window[-1:], 1.0)
-    return {t: weight / sum(raw.values()) for t, weight in raw.items()}
+    total = sum(raw.values())
+    return {t: weight / total for t, weight in raw.items()}
 
 
 class Truncated(Estimator):
@@ -76,7 +77,8 @@ class Truncated(Estimator):
 
     def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
         weights, terms = window_weights(self.weights, run.step, steps), {}
-        for step in unroll(task, method.rule, run, steps, self.second_order):
+        rule = method.rule.replace(one_way=torch.is_grad_enabled())
+        for step in unroll(task, rule, run, steps, self.second_order):
             if self.objective == "train" and run.step in weights:  # This step has just measured the one before.
                 terms[run.step] = step.params, step.loss.detach(), step.grad.detach()
             run = step.after
@@ -93,8 +95,9 @@ class Truncated(Estimator):
         for t, (_, value, _) in terms.items():
             loss.add_(value, alpha=weights[t])
         scale = 1 / loss.abs().clamp(min=1e-12)[:, None] if self.normalize else 1.0
-        cotangents = [grad * (weights[t] * scale) for t, (_, _, grad) in terms.items()]
-        return Surrogate([params for params, _, _ in terms.values()], cotangents, loss, run)
+        visited = [params for params, _, _ in terms.values()]
+        cotangents = [terms.pop(t)[2] * (weights[t] * scale) for t in list(terms)]  # Each takes its gradient's room.
+        return Surrogate(visited, cotangents, loss, run)
 
 
 class Reptile(Estimator):

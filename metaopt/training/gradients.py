@@ -25,6 +25,20 @@ class Gradient(NamedTuple):
     values: Gradients  # One for each of the source's `parameters`.
 
 
+class _Pairing(torch.autograd.Function):
+    """Has the gradient of Σ⟨c, θ⟩, once. Its value is not computed."""
+
+    @staticmethod
+    def forward(ctx: Any, cotangents: list[Tensor], *params: Tensor) -> Tensor:
+        ctx.cotangents = cotangents
+        return params[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        cotangents, ctx.cotangents = ctx.cotangents, None
+        return None, *cotangents
+
+
 class Source:
     """Walks through the training problems, `meta_batch` at a time on each rank, and averages over them."""
 
@@ -99,11 +113,12 @@ class Unrolls(Source):
     def advance(self, run: Run) -> tuple[Gradient, Run]:
         """The sum of one window's meta-gradients over the run's problems."""
         surrogate = self.estimator(self.task, self.method, run, min(self.window, self.horizon - run.step))
-        values: Gradients = [None] * len(self.parameters)
-        if live := [pair for pair in zip(surrogate.params, surrogate.cotangents, strict=True) if pair[0].requires_grad]:
-            params, cotangents = zip(*live, strict=True)
-            values = list(torch.autograd.grad(params, self.parameters, cotangents, allow_unused=True))
-        return Gradient(surrogate.loss.detach().sum(), values), surrogate.after.detach()
+        root = _Pairing.apply(surrogate.cotangents, *surrogate.params) if surrogate.params else None
+        loss, after = surrogate.loss.detach().sum(), surrogate.after.detach()
+        del surrogate  # The backward pass needs none of the weights, and lets go of each cotangent in turn.
+        if root is None or not root.requires_grad:
+            return Gradient(loss, [None] * len(self.parameters)), after
+        return Gradient(loss, list(torch.autograd.grad(root, self.parameters, allow_unused=True))), after
 
     def abandon(self) -> None:
         self.runs = []

@@ -1,20 +1,24 @@
 """Applies a meta-gradient with any hand-designed rule."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
 
 from metaopt.errors import UserError
 from metaopt.optimizers import Newton, Rule, schedules
-from metaopt.optimizers.adapter import TorchOptimizer
+from metaopt.optimizers.bundle import Copies, Filed, bundles, restored
 from metaopt.tasks.solver import Solver
 from metaopt.training import ranks
 from metaopt.training.gradients import Gradient
 
 
 class MetaStep:
-    """Averages over ranks, skips what is not finite, and decays the rate by the share of the budget that is spent."""
+    """Averages over ranks, skips what is not finite, and decays the rate by the share of the budget that is spent.
+
+    It steps bundles itself. A `torch.optim.Optimizer` would import torch's compiler, at a second and 150 MB a run.
+    """
 
     def __init__(self, model: Solver, rule: Rule, start_rate: float = 1.0) -> None:
         if isinstance(rule, Newton):
@@ -22,12 +26,12 @@ class MetaStep:
         named = [(name, x) for name, x in model.named_parameters() if x.requires_grad]
         self.model, self.rule, self.rate = model, rule, rule.lr
         self.parameters = [x for _, x in named]
-        groups = [
-            {"params": members, "factor": start_rate if of_start else 1.0}
-            for of_start in (False, True)
-            if (members := [(name, x) for name, x in named if name.startswith("start.weights") == of_start])
-        ]
-        self.optimizer = TorchOptimizer(groups or [{"params": []}], rule.replace(decay="none"))
+        of_start = {name: x for name, x in named if name.startswith("start.weights")}
+        groups = ({name: x for name, x in named if name not in of_start}, 1.0), (of_start, start_rate)
+        self.bundles = [(bundle, factor) for members, factor in groups for bundle in bundles(members, rule.scope)]
+        self.numbered = [x for members, _ in groups for x in members.values()]  # As checkpoints number them.
+        self.copies = Copies(rule.replace(decay="none"))
+        self.filed: Filed = defaultdict(dict)
 
     def __call__(self, gradient: Gradient, progress: float) -> tuple[float, float]:
         """Returns the loss and the gradient's norm."""
@@ -41,16 +45,19 @@ class MetaStep:
                     self.rule.lr
                     * schedules.decay(self.rule.decay, self.rule.decay_share, torch.tensor(progress)).item()
                 )
-            for group in self.optimizer.param_groups:
-                group["lr"] = self.rate * group["factor"]
             for parameter, grad in zip(self.parameters, gradient.values, strict=True):
                 parameter.grad = grad
-            self.optimizer.step()
+            with torch.no_grad():
+                for bundle, factor in self.bundles:
+                    bundle.step(self.copies.fit_for(bundle, lr=self.rate * factor), self.filed, None, None)
         return loss, norm
 
     def state(self) -> dict[str, Any]:
-        return {"rate": self.rate, "state": list(self.optimizer.state_dict()["state"].items())}
+        return {
+            "rate": self.rate,
+            "state": [(n, self.filed[x]) for n, x in enumerate(self.numbered) if x in self.filed],
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.rate = state["rate"]
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": dict(state["state"])})
+        self.filed = defaultdict(dict, {self.numbered[n]: restored(x, self.numbered[n]) for n, x in state["state"]})

@@ -40,7 +40,7 @@ class Method(Solver):
 
     def check(self, task: Task) -> None:
         """Lets the rule refuse a network that it cannot step."""
-        self.rule.init(torch.zeros(1, task.layout.size, device="meta"), task.layout, horizon=1)
+        self.rule.init(torch.zeros(1, task.layout.size, dtype=task.dtype, device=task.device), task.layout, horizon=1)
 
     def describe(self) -> dict[str, Any]:
         return {"rule": describe_rule(self.rule), "start": self.start.arguments(), "layout": self.layout.shapes}

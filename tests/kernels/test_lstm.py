@@ -62,17 +62,17 @@ def in_float64(stack, inputs, hidden):
     return copy.deepcopy(stack).double(), inputs, hidden
 
 
-def unroll(stack, inputs, hidden):
+def unroll(stack, inputs, hidden, overwrite=False):
     outputs = []
     for x in inputs:
-        output, hidden = stack(x, hidden)
+        output, hidden = stack(x, hidden, overwrite)
         outputs.append(output)
     return outputs, hidden
 
 
-def gradients(stack, inputs, hidden, scored=lambda outputs, _: outputs):
+def gradients(stack, inputs, hidden, scored=lambda outputs, _: outputs, overwrite=False):
     """The gradients of a fixed, uneven sum over what is `scored`."""
-    results = scored(*unroll(stack, inputs, hidden))
+    results = scored(*unroll(stack, inputs, hidden, overwrite))
     loss = sum((x * torch.arange(x.numel()).add(t).cos().view(x.shape).to(x)).sum() for t, x in enumerate(results))
     return torch.autograd.grad(loss, [x for x in [stack.weights, *inputs, hidden] if x.requires_grad])
 
@@ -150,10 +150,26 @@ def test_weight_gradient_of_a_long_window_from_the_initial_state(device):
     assert_agree(gradients(*problem), gradients(*in_float64(*problem)))
 
 
-def test_gradients_across_windows(device):
+def test_gradients_across_windows_that_overwrite_their_states(device):
     stack, inputs, hidden = draw(SMALL, steps=5, device=device)
     inputs[2].requires_grad_(), inputs[3].requires_grad_()
-    assert_agree(gradients(stack, inputs, hidden), gradients(*in_float64(stack, inputs, hidden)))
+    assert_agree(gradients(stack, inputs, hidden, overwrite=True), gradients(*in_float64(stack, inputs, hidden)))
+
+
+@pytest.mark.parametrize(("steps", "coordinates"), [(1, 750), (3, 300), (45, 40)])
+def test_windows_shorter_and_longer_than_the_cpu_kernels_tape(steps, coordinates):
+    problem = draw(SMALL, 1, coordinates, steps)
+    assert_agree(gradients(*problem), gradients(*in_float64(*problem)))
+
+
+def test_a_state_is_overwritten_only_on_request_and_never_where_a_replay_starts():
+    stack, (x, *_), hidden = draw(SMALL)
+    with torch.no_grad():
+        start = stack(x, hidden)[1]
+    first = stack(x, start, overwrite=True)[1]
+    second = stack(x, first)[1]
+    assert len({state.data_ptr() for state in (start, first, second)}) == 3
+    assert stack(x, second, overwrite=True)[1].data_ptr() == second.data_ptr()
 
 
 @pytest.mark.parametrize(

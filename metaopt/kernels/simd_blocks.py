@@ -1,0 +1,145 @@
+"""The inner loops of matrix products: blocks of sums that stay in registers.
+
+An *operand* is (array, start, across, along): its element [i, k] lies at start + i·across + k·along. The loops are
+written as LLVM code, since numba cannot unroll over a block's size.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from metaopt.kernels.simd import HALF, LANES, Array, compiled, inlined
+
+Operand = tuple[Array, int, int, int]
+# AVX-512 has 32 registers, and other CPUs have room for half as many sums.
+TALL, SUM_ROWS, SUM_COLUMNS = (8, 4, 6) if HALF == 16 else (4, 4, 3)
+SUMS = -(-SUM_ROWS * SUM_COLUMNS // HALF) * HALF  # The room that a block of `add_lane_sums` takes.
+
+_REGISTER = ir.VectorType(ir.FloatType(), HALF)
+
+
+class _Emitter:
+    def __init__(self, context: Any, builder: Any) -> None:
+        self.context, self.builder = context, builder
+
+    def pointers(self, kind: Any, operand: Any) -> Callable[..., Any]:
+        """(i, k, offset) → the address of element [i, k], or of one further on."""
+        context, builder = self.context, self.builder
+        array, *numbers = cgutils.unpack_tuple(builder, operand)
+        start, across, along = (context.cast(builder, x, t, types.intp) for x, t in zip(numbers, kind[1:], strict=True))
+        first = builder.gep(context.make_array(kind[0])(context, builder, array).data, [start])
+
+        def pointer(i: int, k: Any, offset: int = 0) -> Any:
+            row = builder.gep(first, [builder.mul(across, across.type(i))])
+            return builder.gep(builder.gep(row, [builder.mul(along, k)]), [along.type(offset)])
+
+        return pointer
+
+    def load(self, pointer: Any) -> Any:
+        return self.builder.load(self.builder.bitcast(pointer, _REGISTER.as_pointer()), align=4)
+
+    def store(self, pointer: Any, vector: Any) -> None:
+        self.builder.store(vector, self.builder.bitcast(pointer, _REGISTER.as_pointer()), align=4)
+
+    def shuffle(self, x: Any, y: Any, lanes: list[int]) -> Any:
+        return self.builder.shuffle_vector(x, y, ir.Constant(ir.VectorType(ir.IntType(32), HALF), lanes))
+
+    def broadcast(self, pointer: Any) -> Any:
+        vector = self.builder.insert_element(_REGISTER(None), self.builder.load(pointer), ir.IntType(32)(0))
+        return self.shuffle(vector, vector, [0] * HALF)
+
+    def sums(self, count: int) -> list[Any]:
+        return [cgutils.alloca_once_value(self.builder, _REGISTER(None)) for _ in range(count)]
+
+    def multiply_add(self, total: Any, x: Any, y: Any) -> None:
+        builder = self.builder
+        product = builder.fmul(x, y, flags=["contract"])
+        builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+
+    def across_lanes(self, vectors: list[Any]) -> list[Any]:
+        """Each vector's sum, as one lane of the result. Every round folds two vectors into one."""
+        gap = HALF // 2
+        while gap:
+            low = [lane for lane in range(2 * HALF) if not lane & gap]
+            pairs = zip(vectors[::2], [*vectors[1::2], _REGISTER(None)], strict=False)
+            vectors = [
+                self.builder.fadd(self.shuffle(x, y, low), self.shuffle(x, y, [lane + gap for lane in low]))
+                for x, y in pairs
+            ]
+            gap //= 2
+        return vectors
+
+
+def _product_block(rows: int) -> Any:
+    @intrinsic
+    def block(_: Any, a: Any, b: Any, depth: Any, out: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            code = _Emitter(context, builder)
+            left, right, result = (code.pointers(signature.args[n], args[n]) for n in (0, 1, 3))
+            sums = [code.sums(2) for _ in range(rows)]
+            with cgutils.for_range(builder, args[2]) as loop:
+                halves = [code.load(right(half, loop.index)) for half in range(2)]
+                for i in range(rows):
+                    factor = code.broadcast(left(i, loop.index))
+                    for total, half in zip(sums[i], halves, strict=True):
+                        code.multiply_add(total, factor, half)
+            for i in range(rows):
+                for half, total in enumerate(sums[i]):
+                    code.store(result(i, args[2].type(half)), builder.load(total))
+
+        return types.void(a, b, types.intp, out), emit
+
+    return block
+
+
+_tall_block, _short_block, _one_row = map(_product_block, (TALL, 4, 1))
+
+
+@compiled
+def product(a: Operand, rows: int, depth: int, b: Operand, out: Operand) -> None:
+    """out[i, j] = Σ_k a[i, k]·b[j, k] for two j, where the elements of `b` and `out` are half vectors."""
+    done = 0
+    while done < rows:
+        size = TALL if rows - done >= TALL else 4 if rows >= 4 else 1
+        top = min(done, rows - size)  # The last block may overlap the one before.
+        left, result = (a[0], a[1] + top * a[2], a[2], a[3]), (out[0], out[1] + top * out[2], out[2], out[3])
+        if size == TALL:
+            _tall_block(left, b, depth, result)
+        elif size == 4:
+            _short_block(left, b, depth, result)
+        else:
+            _one_row(left, b, depth, result)
+        done += size
+
+
+@inlined
+def times_rows(a: Operand, rows: int, depth: int, source: Array, first: int, target: Array, top: int) -> None:
+    """`product` on rows of lanes: target[top + i] = Σ_k a[i, k]·source[first + k]."""
+    product(a, rows, depth, (source, first * LANES, HALF, LANES), (target, top * LANES, LANES, HALF))
+
+
+@intrinsic
+def add_lane_sums(_: Any, a: Any, b: Any, depth: Any, out: Any, at: Any) -> Any:
+    """out[at + i·SUM_COLUMNS + j] += Σ_k a[i, k]·b[j, k], for elements that are vectors, summed over their lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        code = _Emitter(context, builder)
+        left, right = (code.pointers(signature.args[n], args[n]) for n in (0, 1))
+        sums = code.sums(SUM_ROWS * SUM_COLUMNS)
+        with cgutils.for_range(builder, args[2]) as loop:
+            for half in 0, HALF:
+                factors = [code.load(left(i, loop.index, half)) for i in range(SUM_ROWS)]
+                for j in range(SUM_COLUMNS):
+                    x = code.load(right(j, loop.index, half))
+                    for total, factor in zip(sums[j::SUM_COLUMNS], factors, strict=True):
+                        code.multiply_add(total, factor, x)
+        first = builder.gep(context.make_array(out)(context, builder, args[3]).data, [args[4]])
+        for index, vector in enumerate(code.across_lanes([builder.load(total) for total in sums])):
+            pointer = builder.gep(first, [args[4].type(index * HALF)])
+            code.store(pointer, builder.fadd(code.load(pointer), vector))
+
+    return types.void(a, b, types.intp, out, types.intp), emit
