@@ -79,6 +79,7 @@ evaluation:
   tuning_tasks: 4
   rates: [0.0001, 30.0]  # The span that tuning tries first.
   rates_per_decade: 2
+  tune_mean_loss: true  # Or else take it at the rate that is best for the final loss.
   tune: {}  # Values to try beside the rate, such as {momentum: [0.8, 0.9, 0.95]}.
   published: null
 

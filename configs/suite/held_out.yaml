@@ -1,6 +1,7 @@
 # Problems that no shipped rule is meta-trained or validated on. They are fixed, so that results stay comparable.
 # Each is fitted to its training split: the smaller test split would be learned by heart.
 steps: 2000
+overrides: [evaluation.tasks=1, evaluation.tuning_tasks=1, evaluation.tune_mean_loss=false]
 problems:
   relu_mlp: [task=mnist, task.batch_size=64, optimizee=mlp, optimizee.width=64, optimizee.depth=6,
              optimizee.activation=relu, optimizee.init_std=null, evaluation.split=train]

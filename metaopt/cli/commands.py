@@ -26,6 +26,8 @@ class Command:
         self.config, self.general, self.task = config, general, task
         with checking("evaluation"):
             self.evaluation = Evaluation(**config["evaluation"])
+        if not self.evaluation.tune_mean_loss:
+            task.criteria = task.criteria[:1]
         self.solvers: dict[str, Solver] = {}
         self.tuned: list[str] = []
 

@@ -34,6 +34,7 @@ class Evaluation(BaseModel, extra="forbid"):
     tuning_tasks: Count
     rates: tuple[Rate, Rate]
     rates_per_decade: Annotated[Count, Field(le=20)]
+    tune_mean_loss: bool
     tune: dict[str, list[float]]
     published: float | None
 

@@ -60,4 +60,5 @@ class ResNet(nn.Module):
         for index, block in enumerate(self.blocks):
             shortcut = unit(f"blocks.{index}.shortcut", maps) if block.shortcut else maps
             maps = (unit(f"blocks.{index}.second", unit(f"blocks.{index}.first", maps).relu()) + shortcut).relu()
-        return rows.head(rows.vectors(maps.mean((2, 3))))
+        # With channels last here, the gradient has the maps' layout in memory, and every backward kernel is fast.
+        return rows.head(rows.vectors(maps.movedim(1, -1).mean((1, 2))))

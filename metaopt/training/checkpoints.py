@@ -99,6 +99,11 @@ class Checkpoint:
             ) from error
         return cls(path, contents, {k.removeprefix("model."): x for k, x in tensors.items() if k.startswith("model.")})
 
+    @property
+    def layout(self) -> Layout:
+        """That of the optimizee which a method was trained on."""
+        return Layout({name: tuple(shape) for name, shape in self.contents["model"]["layout"].items()})
+
     def rule(self) -> Rule:
         if "learner" in self.contents["model"]:
             raise UserError(f"{self.path} holds a few-shot learner, which has no update rule. Use `metaopt evaluate`.")
@@ -132,7 +137,7 @@ class Checkpoint:
                     arguments = dict(description["learner"])
                     return _registered(LEARNERS, arguments.pop("name"))(**arguments)
                 rule = build_rule(description["rule"])
-                rule.bind(Layout({name: tuple(shape) for name, shape in description["layout"].items()}))
+                rule.bind(self.layout)
             return Method(rule, Start(**description["start"]))
         except (KeyError, TypeError, AttributeError, pydantic.ValidationError) as error:
             raise UserError(
