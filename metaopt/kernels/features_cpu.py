@@ -9,8 +9,20 @@ from torch import Tensor
 
 from metaopt.kernels import simd
 from metaopt.kernels.features_plain import GUARD, OF_WEIGHTS
-from metaopt.kernels.simd import LANES, Array, at_least, inlined, load, multiply_add, parallel, splat, store
-from metaopt.kernels.simd_more import load_some, sqrt, store_some
+from metaopt.kernels.simd import (
+    LANES,
+    Array,
+    at_least,
+    inlined,
+    load,
+    load_some,
+    multiply_add,
+    parallel,
+    splat,
+    sqrt,
+    store,
+    store_some,
+)
 
 Sources = tuple[Any, ...]  # Weights, gradient, new moments, unit, and the features of rows and of columns.
 _WEIGHTS_A_JOB = 2**14  # Fixed, so that sums do not depend on the number of threads.

@@ -18,19 +18,21 @@ from metaopt.kernels.simd import (
     LANES,
     Array,
     compiled,
+    floats_at,
     inlined,
     load,
     load_at,
+    load_some,
     parallel,
     prefetch,
     sigmoid,
     splat,
     store,
     store_at,
+    store_some,
     tanh,
 )
 from metaopt.kernels.simd_blocks import SUM_COLUMNS, SUM_ROWS, SUMS, add_lane_sums, times_rows
-from metaopt.kernels.simd_more import floats_at, load_some, store_some
 
 FEWEST_TILES = 32  # A smaller sample would often hold none, and saves no time worth having.
 PAGES = 20  # The weights' gradient is summed over this many at once. More would not stay in the cache.

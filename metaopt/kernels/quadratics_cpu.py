@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from metaopt.kernels import simd
-from metaopt.kernels.simd import LANES, Array, Vector, inlined, splat, store_at
-from metaopt.kernels.simd_more import load_some, store_some
+from metaopt.kernels.simd import LANES, Array, Vector, inlined, load_some, splat, store_at, store_some
 
 
 @inlined
