@@ -24,6 +24,8 @@ run_dir: null
 resume: null
 init_from: null
 checkpoint: null
+imports: []  # Modules that register rules or learners of your own.
+callbacks: {}  # Called after each inner step, such as {norms: {_target_: my.Norms}}.
 
 learner: null
 objective: train

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from metaopt.errors import UserError
     from metaopt.kernels.backend import backend
     from metaopt.optimizers.adapter import TorchOptimizer
+    from metaopt.reporting.saving import save_run
     from metaopt.training.checkpoints import load
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "load",
     "optimizees",
     "optimizers",
+    "save_run",
     "tasks",
     "training",
 ]
@@ -27,6 +29,7 @@ _HOMES = {
     "UserError": "errors",
     "backend": "kernels.backend",
     "load": "training.checkpoints",
+    "save_run": "reporting.saving",
 }
 
 

@@ -36,7 +36,13 @@ TINY = {
 TINIER = {"width": 1, "filters": 1, "horizon": 1, "validation_steps": 0}  # A Hessian takes a pass for each weight.
 TWINS = {"fashion_mnist": "mnist", "beale": "ravine", "rosenbrock": "ravine", "saddle": "ravine"}  # But for `task`.
 # These share their machinery with a pair that meets every method, so they meet three.
-OTHER_PAIRS = {"cifar10": ["convnet", "resnet", "recurrent"], "autoencoder": ["mlp"], "text": ["transformer"]}
+OTHER_PAIRS = {
+    "style_transfer": ["none"],
+    "cifar10": ["convnet", "resnet", "recurrent"],
+    "autoencoder": ["mlp"],
+    "text": ["transformer"],
+}
+USERS_OWN = "dataset", "dataset_episodes", "function"  # They have no data; the examples run them.
 FEW_METHODS = "adam", "coordinatewise_lstm", "maml"
 
 
@@ -104,8 +110,8 @@ def reason_to_refuse(config, optimizee, method):
     return None
 
 
-@pytest.mark.parametrize("task", shipped("task"))
-def test_each_trains_or_is_refused_with_the_reason(task, data, tmp_path, monkeypatch, subtests):
+@pytest.mark.parametrize("task", [x for x in shipped("task") if x not in USERS_OWN])
+def test_each_trains_or_is_refused_with_the_reason(task, data, art, tmp_path, monkeypatch, subtests):
     monkeypatch.setenv("METAOPT_DATA", str(data))
     monkeypatch.setenv("METAOPT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
@@ -116,6 +122,7 @@ def test_each_trains_or_is_refused_with_the_reason(task, data, tmp_path, monkeyp
         "image_folder": {"root": data / "miniimagenet"},
         "learn2learn": {"queries": 15},
         "text": {"path": data / "text.txt"},
+        "style_transfer": art,
     }
     for optimizee in OTHER_PAIRS.get(task, optimizees):
         for group in "optimizer", "learner":

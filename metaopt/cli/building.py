@@ -8,17 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import hydra
 import pydantic
 import torch
 
 from metaopt.cli.composing import guess
+from metaopt.cli.targets import called, imported, instantiated
 from metaopt.draws import key_of
 from metaopt.errors import UserError
 from metaopt.learners import LEARNERS
 from metaopt.optimizees import OPTIMIZEES
 from metaopt.optimizers import RULES, Rule
-from metaopt.tasks import TASKS, Quadratics, StyleTransfer, Surface, Task
+from metaopt.tasks import TASKS, Function, Quadratics, StyleTransfer, Surface, Task
 from metaopt.tasks.classification import Classification
 from metaopt.tasks.solver import Solver
 from metaopt.training import ESTIMATORS, Checkpoint, Estimator, Lessons, Looped, Method, Start
@@ -51,18 +51,11 @@ def make(where: str, section: Section, registry: Mapping[str, Callable[..., Any]
     if "_target_" not in section and name not in registry:
         known = list(registry)
         raise UserError(f"{where} cannot be '{name}'. {guess(str(name), known)}Choose from: {', '.join(known)}.")
-    kind = _imported(section["_target_"]) if "_target_" in section else registry[str(name)]
+    arguments = {key: x if key in more else instantiated(x) for key, x in arguments.items()} | more
     with checking(where):
-        return kind(*inputs, **arguments | more)
-
-
-def _imported(path: str) -> Any:
-    try:
-        return hydra.utils.get_object(path)
-    except (ImportError, ValueError) as error:
-        raise UserError(
-            f"Cannot import {path}. Check its name, and install its package or add it to PYTHONPATH."
-        ) from error
+        if "_target_" in section:
+            return called(section["_target_"], arguments, inputs)
+        return registry[str(name)](*inputs, **arguments)
 
 
 def build_device(name: str) -> torch.device:
@@ -86,11 +79,9 @@ def build_task(config: Section) -> Task:
     if not config["optimizee"] and isinstance(kind, type) and issubclass(kind, Classification):
         raise UserError(f"task={section['name']} needs a network. Choose one: optimizee={' or '.join(OPTIMIZEES)}.")
     if config["optimizee"]:
-        if kind in (Quadratics, StyleTransfer, Surface):
+        if kind in (Function, Quadratics, StyleTransfer, Surface):
             raise UserError(f"task={section['name']} optimizes a plain vector, not a network. Leave out `optimizee`.")
         more["network"] = partial(make, "optimizee", config["optimizee"], OPTIMIZEES)
-    if isinstance(section.get("tasksets"), dict):
-        more["tasksets"] = make("task.tasksets", section["tasksets"], {})
     return make("task", section, TASKS, **more)
 
 
@@ -115,7 +106,7 @@ def build_model(config: Section) -> Solver:
 
 def build_estimator(config: Section) -> Estimator:
     section = config["estimator"]
-    kind = _imported(section["_target_"]) if "_target_" in section else ESTIMATORS.get(section.get("name"), Estimator)
+    kind = imported(section["_target_"]) if "_target_" in section else ESTIMATORS.get(section.get("name"), Estimator)
     accepted = inspect.signature(kind).parameters
     if section.get("second_order") and "noise" in section:
         raise UserError("Evolution strategies take no derivatives. Set estimator.second_order=false.")
@@ -167,7 +158,7 @@ def build_contestant(entry: str | Section, task: Task, start: Start) -> tuple[st
         label, solver = build_checkpoint(name, task)
         return str(section.get("label", label)), solver, False
     if "." in name:
-        kind = _imported(name)
+        kind = imported(name)
         if not (inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer)):
             raise UserError(f"{name} is not a torch.optim.Optimizer class. Name one, such as torch.optim.LBFGS.")
         with checking("optimizers"):

@@ -31,7 +31,7 @@ CHOICES = (*GROUPS, "meta_optimizer")
 _MULTIRUN = "-m", "--multirun"
 _VALUED_FLAGS = "--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--config-name", "-cn", "--info", "-i"
 _FLAGS = (*_MULTIRUN, *_VALUED_FLAGS, "--resolve", "--hydra-help")
-_MAY_IMPORT = re.compile(r"_target_|\$|\\|^~|\bhydra[./@=]|(optimizers|baselines)\b.*\.", re.DOTALL)
+_MAY_IMPORT = re.compile(r"_target_|^\W*imports\b|\$|\\|^~|\bhydra[./@=]|(optimizers|baselines)\b.*\.", re.DOTALL)
 _HARMLESS = re.compile(r"hydra(/launcher|/sweeper|\.mode)=\w+|hydra\.(launcher|sweeper)\.\w+=-?\d+")
 _ENGINES = {
     "joblib": "joblib",

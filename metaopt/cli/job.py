@@ -21,13 +21,15 @@ from metaopt.cli.composing import CHOICES, CommandLine, prepare
 from metaopt.cli.probe import Probe
 from metaopt.cli.settings import General, WandbSettings
 from metaopt.cli.stored import STORED
+from metaopt.cli.targets import callback, imported
 from metaopt.console import console
+from metaopt.draws import seeded
 from metaopt.errors import UserError
 from metaopt.interrupts import terminating_gently
 from metaopt.kernels.backend import backend
 from metaopt.reporting.loggers import Logger, WandbLogger
 from metaopt.reporting.tables import print_scores
-from metaopt.training import ranks
+from metaopt.training import on_each_step, ranks
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory. Lower trainer.meta_batch, trainer.unroll, task.queries or task.image_size, "
@@ -71,11 +73,18 @@ class _Job:
     def run(self) -> Section:
         if self.general.threads:
             torch.set_num_threads(self.general.threads)
-        with ranks.joined(build_device(self.general.device)) as device, backend(self.general.backend):
+        for module in self.general.imports:
+            imported(module)
+        with (
+            ranks.joined(build_device(self.general.device)) as device,
+            backend(self.general.backend),
+            on_each_step(*(callback(name, x) for name, x in self.general.callbacks.items())),
+        ):
             self.folder = ranks.gather(self.folder)[0]
             if ended := self._earlier_result():
                 return ended
-            task = build_task(self.config).to(device)
+            with seeded(0, device):  # A user's data set may be drawn at random, and every run must find the same.
+                task = build_task(self.config).to(device)
             self.record |= {"data": task.fingerprint, "devices": [_named(device)]}
             self._earlier_result()  # The data is known by now.
             command = (COMMANDS | {"probe": Probe})[self.line.command](self.config, self.general, task)

@@ -24,6 +24,8 @@ class General(BaseModel):
     init_from: str | None
     checkpoint: str | None
     optimizers: Entries
+    imports: list[str]
+    callbacks: dict[str, Any]
 
 
 class Evaluation(BaseModel, extra="forbid"):

@@ -81,7 +81,7 @@ def _beneath(line: CommandLine, choices: dict[str, str], config: dict[str, Any])
         name for group, name in choices.items() if group not in CHOICES or not re.fullmatch(r"[\w-]+(/[\w-]+)*", name)
     ]:
         raise UserError(f"The stored run names the config {odd[0]!r}, which is not a plain name. Start a new run.")
-    config = {key: x for key, x in config.items() if key not in ("hydra", "defaults")}
+    config = {key: x for key, x in config.items() if key not in ("hydra", "defaults", "imports")}
     for section, key in (config, "optimizers"), (config.get("evaluation", {}), "baselines"):
         if "." in "".join(str(x["name"] if isinstance(x, dict) else x) for x in section.get(key, ())):
             del section[key]  # It names a class to import.
@@ -90,10 +90,15 @@ def _beneath(line: CommandLine, choices: dict[str, str], config: dict[str, Any])
     return replace(line, overrides=[*(f"{group}={name}" for group, name in choices.items()), STORED, *overrides])
 
 
+def _lists_targets(value: Any) -> bool:
+    """Hydra does not merge lists, so a stored one would hide the targets in the user's config."""
+    return isinstance(value, list) and "_target_" in repr(value)
+
+
 def _inert(value: Any) -> Any:
     """Without import paths, and with interpolations escaped."""
     if isinstance(value, dict):
-        return {key: _inert(x) for key, x in value.items() if key != "_target_"}
+        return {key: _inert(x) for key, x in value.items() if key != "_target_" and not _lists_targets(x)}
     if isinstance(value, list):
         return [_inert(x) for x in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

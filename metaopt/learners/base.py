@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map
 
 from metaopt.arguments import Count, checked_fields, register
 from metaopt.draws import Draws
@@ -45,6 +46,9 @@ class Learner(Solver):
 
     name: ClassVar[str]  # type: ignore[misc]
 
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)  # With its parent's, its checkpoints would load as that.
+
     def __post_init__(self) -> None:
         super().__init__()
 
@@ -60,8 +64,9 @@ class Learner(Solver):
             raise UserError(f"{self.name} labels few-shot episodes. Use a task such as omniglot, or drop `learner`.")
         if hasattr(self, "embedding"):
             return
-        ways, features = task.layout.shapes[task.optimizee.head[0]]
-        params = task.initial_params(Draws.of(seed, "start", range(1), task.device))[:, : -ways * (features + 1)]
+        _, features = task.layout.shapes[task.optimizee.head[0]]
+        whole = task.initial_params(Draws.of(seed, "start", range(1), task.device))
+        params = task.layout.body.flatten(task.layout.unflatten(whole))
         self.embedding = Weights(params, task.initial_buffers(), learned=params.numel() > 0)
         self.build(task, features)
         self.to(task.device, task.dtype)
@@ -84,19 +89,18 @@ class Learner(Solver):
         task = cast(Episodes, task)
         return Outcome(task.judge(self._answer(task, problems, train=False), problems), {})
 
-    def embed(self, task: Episodes, images: Tensor, train: bool) -> Tensor:
+    def embed(self, task: Episodes, images: Any, train: bool) -> Tensor:
         """Training updates the running statistics. Scoring uses them, unless the task is transductive."""
-        params = functional.pad(self.embedding.params, [0, task.layout.size - self.embedding.params.shape[1]])
-        buffers = {name: x.expand(len(images), *x.shape[1:]) for name, x in self.embedding.statistics.items()}
-        rows = params.expand(len(images), -1)
+        count = len(tree_leaves(images)[0])
+        buffers = {name: x.expand(count, *x.shape[1:]) for name, x in self.embedding.statistics.items()}
+        rows = self.embedding.params.expand(count, -1)
         features, buffers = task.optimizee.features(rows, buffers, images, train or task.transductive)
         if train:
             self.embedding.keep(buffers)
         return features
 
     def _answer(self, task: Episodes, problems: Problems, train: bool) -> Tensor:
-        support, query = problems.data["support"], problems.data["query"]
-        features = self.embed(task, torch.cat([support, query], 1), train)
-        support, query = features.split([support.shape[1], query.shape[1]], 1)
+        both = tree_map(lambda *parts: torch.cat(parts, 1), problems.data["support"], problems.data["query"])
+        support, query = self.embed(task, both, train).tensor_split([problems.data["support_labels"].shape[1]], 1)
         ways = self.train_size(task).ways if train else task.size.ways
         return self.logits(support.unflatten(1, (ways, -1)), query)

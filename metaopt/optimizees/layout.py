@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 @dataclass(frozen=True)
 class Layout:
     shapes: dict[str, tuple[int, ...]]
+    head: tuple[str, ...] = field(default=(), compare=False)  # The tensors of the last layer, if that is linear.
 
     @classmethod
     def of(cls, module: nn.Module) -> "Layout":
@@ -37,10 +38,16 @@ class Layout:
     def select(self, names: Iterable[str]) -> "Layout":
         return Layout({name: self.shapes[name] for name in names})
 
+    @cached_property
+    def body(self) -> "Layout":
+        return self.select(name for name in self.shapes if name not in self.head)
+
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Views [rows, *shape] of each tensor."""
         parts = zip(self.shapes.items(), flat.split_with_sizes(self.sizes, 1), strict=True)
         return {name: part.view(flat.shape[0], *shape) for (name, shape), part in parts}
 
     def flatten(self, named: dict[str, Tensor]) -> Tensor:
+        if not self.shapes:
+            return next(iter(named.values())).flatten(1)[:, :0]
         return torch.cat([named[name].reshape(named[name].shape[0], -1) for name in self.shapes], 1)

@@ -1,25 +1,30 @@
 """Any `nn.Module` as a pure function of rows of flat parameters."""
 
-import copy
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_map
 
 from metaopt.draws import Draws, seeded
 from metaopt.errors import UserError
 from metaopt.kernels.backend import fusing
+from metaopt.optimizees import fresh
+from metaopt.optimizees.fresh import Network
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizees.mapping import OverRows, twice_differentiable
 from metaopt.optimizees.rows import for_rows
+from metaopt.optimizees.stand_ins import StandIns
+from metaopt.optimizees.trial import call_arguments, check_backward, check_second_derivative, main_output, try_out
 
 Buffers = dict[str, Tensor]
-Network = nn.Module | Callable[[tuple[int, ...], int], nn.Module]  # A module, or (input shape, outputs) → module.
 Precision = Literal["float32", "bfloat16", "auto"]
 
 
@@ -29,19 +34,27 @@ class Optimizee:
     Inputs are [problems, B, ...], and consecutive rows share a problem's. A module may offer a faster
     `forward_rows(weights, buffers, inputs, train) -> (outputs, buffers)`, which must give its features when the
     weights lack the head. `precision="auto"` is bfloat16 on a CPU that has instructions for it, and else float32.
-    The module is tried on `example`, a batch of inputs, which sets `output_shape` and `activations`.
+    The module is tried on `example`, a batch of inputs, which sets `output_shape`, `activations` and the head.
     """
 
     def __init__(
         self, network: Network, input_shape: tuple[int, ...], outputs: int, precision: Precision, example: Any = None
     ) -> None:
+        self.precision, self._stand_ins = precision, StandIns()
+        self._built: Callable[[], nn.Module] = partial(fresh.built, network, input_shape, outputs)
         with seeded(0, torch.device("cpu")):
-            self.module = copy.deepcopy(network) if isinstance(network, nn.Module) else network(input_shape, outputs)
-            if example is not None:
-                self.output_shape, self.activations = self._try(tree_map(lambda x: x[0], example))
-        self.layout, self.precision = Layout.of(self.module), precision
-        if not self.layout.size:
-            raise UserError("The optimizee has no trainable weights. Leave at least one with requires_grad=True.")
+            self.module = fresh.copied(self._built())
+            self.dtype = dtype = fresh.dtype_of(self.module)
+            example = torch.zeros(1, 2, *input_shape) if example is None else example
+            self._example = tree_map(lambda x: x[0].to(dtype) if x.is_floating_point() else x[0], example)
+            self.output_shape, self.activations, last = try_out(self.module, self._example)
+            if "forward_rows" not in vars(type(self.module)):
+                with self._stand_ins:
+                    check_backward(fresh.copied(self.module), self._example)
+            if isinstance(network, nn.Module) and not getattr(network, "init_std", None):
+                fresh.warn_if_reset_differs(self.module)
+                self._built = partial(fresh.reset, fresh.copied(self.module))
+        self.layout = _with_head(self.module.train(), last)
         self._frozen = {name: x for name, x in self.module.named_parameters() if not x.requires_grad}
         layers = dict(self.module.named_modules())
         self.batch_norms = {
@@ -50,40 +63,33 @@ class Optimizee:
             if isinstance(x, _BatchNorm) and x.track_running_stats and x.momentum != 0
         }
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in layers.values())
-        self._over_rows = OverRows()
-
-    @torch.no_grad()
-    def _try(self, inputs: Any) -> tuple[tuple[int, ...], int]:
-        """For one example: the shape of its outputs, and how many numbers the layers give on the way."""
-        sizes = [x.numel() for x in tree_leaves(inputs)]
-
-        def count(layer: nn.Module, _: Any, outputs: Any) -> None:
-            if not any(True for _ in layer.children()):
-                sizes.extend(x.numel() for x in tree_leaves(outputs) if isinstance(x, Tensor))
-
-        arguments, keywords = _call(inputs)
-        try:
-            with nn.modules.module.register_module_forward_hook(count):
-                outputs = _main_output(self.module.eval()(*arguments, **keywords))
-        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
-            given = tree_map(lambda x: f"{x.dtype} {list(x.shape)}", inputs)
-            raise UserError(
-                f"The optimizee cannot read a batch of this task's inputs, {given}: {error}. "
-                "Choose an optimizee that fits them."
-            ) from error
-        return tuple(outputs.shape[1:]), sum(sizes) // len(tree_leaves(inputs)[0])
+        self._places, self._over_rows = _places(self.module), OverRows()
 
     def initial_params(self, draws: Draws) -> Tensor:
-        """N(0, init_std²) if the module names one. Otherwise each layer resets itself, under the problem's seed."""
+        """N(0, init_std²) if the module names one.
+
+        Otherwise a function builds the module anew, or a module's layers reset themselves, under the problem's seed.
+        """
         if std := getattr(self.module, "init_std", None):
             return std * draws.normal(self.layout.size)
-        fresh, rows = copy.deepcopy(self.module).cpu(), []
+        rows = []
         for key in draws.keys.tolist():
             with seeded(key, torch.device("cpu")):
-                for layer in fresh.modules():
-                    getattr(layer, "reset_parameters", lambda: None)()
-            rows.append(self.layout.flatten({name: x.detach()[None] for name, x in fresh.named_parameters()}))
-        return torch.cat(rows).to(draws.keys.device)
+                module = self._fresh_module()
+            weights = {name: x.detach()[None] for name, x in module.named_parameters()}
+            rows.append(self.layout.flatten(weights).to(draws.keys.device))
+        return torch.cat(rows)
+
+    def check_second_derivative(self) -> None:
+        if "forward_rows" not in vars(type(self.module)):
+            with seeded(0, torch.device("cpu")), twice_differentiable(self._recurrent), self._stand_ins:
+                check_second_derivative(fresh.copied(self._fresh_module()), self._example)
+
+    def _fresh_module(self) -> nn.Module:
+        module = self._built()
+        if any(map(is_lazy, module.parameters())):
+            try_out(module := fresh.copied(module), self._example)
+        return module
 
     def initial_buffers(self) -> Buffers:
         return {name: x[None] for name, x in self.module.named_buffers()}
@@ -99,32 +105,36 @@ class Optimizee:
         return buffers | {key: seen[key] / share for key, share in shares.items() if seen[key].is_floating_point()}
 
     @property
-    def head(self) -> tuple[str, str]:
-        """The names of the last layer's weight and bias."""
-        names = list(self.layout.layers.values())[-1]
-        if [len(self.layout.shapes[name]) for name in names] != [2, 1]:
-            raise UserError("This method needs an optimizee whose last layer is a trainable nn.Linear with a bias.")
-        return names[0], names[1]
+    def head(self) -> tuple[str, ...]:
+        """The names of the last layer's weight, and of its bias if it has one."""
+        if not self.layout.head:
+            raise UserError("This method needs an optimizee whose last layer is a trainable nn.Linear. Add one.")
+        return self.layout.head
 
     def __call__(self, params: Tensor, buffers: Buffers, inputs: Any, train: bool) -> tuple[Tensor, Buffers]:
         """Outputs [rows, B, outputs], and the new buffers."""
         return self._run(params, self.layout.unflatten(params), buffers, inputs, train)
 
-    def features(self, params: Tensor, buffers: Buffers, inputs: Tensor, train: bool) -> tuple[Tensor, Buffers]:
-        """What the last layer is given: [rows, B, features]."""
-        weights, (weight, bias) = self.layout.unflatten(params), self.head
-        size = weights.pop(weight).shape[-1]
-        del weights[bias]
+    def features(self, params: Tensor, buffers: Buffers, inputs: Any, train: bool) -> tuple[Tensor, Buffers]:
+        """What the last layer is given: [rows, B, features]. `params` are laid out as `layout.body`."""
+        weights, (weight, *bias) = self.layout.body.unflatten(params), self.head
         if not self._has_rows():
-            identity = torch.eye(size, dtype=params.dtype, device=params.device).expand(len(params), -1, -1)
-            weights |= {weight: identity, bias: params.new_zeros(len(params), size)}
-        return self._run(params, weights, buffers, inputs, train)
+            size = self.layout.shapes[weight][1]
+            weights[weight] = torch.eye(size, dtype=params.dtype, device=params.device).expand(len(params), -1, -1)
+            weights |= {name: params.new_zeros(len(params), size) for name in bias}
+        return self._run(params, weights, buffers, inputs, train, features=True)
 
     def _has_rows(self) -> bool:
         return fusing() and "forward_rows" in vars(type(self.module))  # A subclass may have changed `forward`.
 
     def _run(
-        self, params: Tensor, weights: dict[str, Tensor], buffers: Buffers, inputs: Any, train: bool
+        self,
+        params: Tensor,
+        weights: dict[str, Tensor],
+        buffers: Buffers,
+        inputs: Any,
+        train: bool,
+        features: bool = False,
     ) -> tuple[Tensor, Buffers]:
         native = self.precision == "auto" and params.is_cpu and torch.cpu._is_avx512_bf16_supported()
         with (
@@ -139,23 +149,47 @@ class Optimizee:
             else:
                 self.module.train(train)
                 inputs = tree_map(lambda x: for_rows(x, len(params)).contiguous(), inputs)
-                with twice_differentiable(self._recurrent):
-                    outputs, buffers = self._over_rows(self._run_one, weights, buffers, inputs)
+                with (
+                    twice_differentiable(self._recurrent),
+                    self._stand_ins if self._stand_ins.needed else nullcontext(),
+                ):
+                    outputs, buffers = self._over_rows(partial(self._run_one, features), weights, buffers, inputs)
         return outputs.to(params.dtype), buffers
 
-    def _run_one(self, weights: dict[str, Tensor], buffers: Buffers, inputs: Any) -> tuple[Tensor, Buffers]:
+    def _run_one(
+        self, features: bool, weights: dict[str, Tensor], buffers: Buffers, inputs: Any
+    ) -> tuple[Tensor, Buffers]:
         buffers = {name: x.clone() for name, x in buffers.items()}  # Layers update them in place.
-        outputs = _main_output(functional_call(self.module, (weights, buffers), *_call(inputs)))
+        from_head: list[Tensor] = []
+        with ExitStack() as hooks:
+            if features:  # The module may go on after its head, with a softmax for one.
+                head = self.module.get_submodule(self.head[0].rpartition(".")[0])
+                hooks.enter_context(head.register_forward_hook(lambda _, __, output: from_head.append(output)))
+            given = weights | buffers
+            tensors = {place: given[name] for place, name in self._places.items() if name in given}
+            outputs = main_output(functional_call(self.module, tensors, *call_arguments(inputs), tie_weights=False))
+        if from_head and from_head[-1].shape == outputs.shape:
+            outputs = from_head[-1]
         return outputs, {name: x.detach() for name, x in buffers.items()}
 
 
-def _call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A module's positional and keyword arguments."""
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+def _places(module: nn.Module) -> dict[str, str]:
+    """Each place that holds a tensor, with the tensor's first name.
+
+    torch's own tying swaps a layer that is registered twice two times, and then fails to put its weights back.
+    """
+    first = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
+    return {
+        place: first[id(x)]
+        for prefix, layer in module.named_modules()
+        for members in (layer.named_parameters, layer.named_buffers)
+        for place, x in members(prefix, recurse=False, remove_duplicate=False)
+    }
 
 
-def _main_output(outputs: Any) -> Tensor:
-    """Of several outputs, the one named `logits`, or else the first."""
-    return tree_leaves(outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs)[0]
+def _with_head(module: nn.Module, last_layer: str) -> Layout:
+    layout = Layout.of(module)
+    names = tuple(name for name, _ in module.get_submodule(last_layer).named_parameters(last_layer, recurse=False))
+    ranks = [len(layout.shapes.get(name, ())) for name in names]
+    linear = ranks == [2, 1] or (ranks == [2] and isinstance(module.get_submodule(last_layer), nn.Linear))
+    return replace(layout, head=names) if linear else layout

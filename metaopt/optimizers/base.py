@@ -101,6 +101,9 @@ class Rule(nn.Module):
     averages: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "momentum", "rho")  # These lie in (0, 1).
     thresholds: ClassVar[tuple[str, ...]] = ()  # Hyperparameters with no derivative, such as those that pick a branch.
 
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)  # With its parent's, its checkpoints would load as that.
+
     def __post_init__(self) -> None:
         super().__init__()
         self._check_warmup()

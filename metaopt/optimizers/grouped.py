@@ -82,7 +82,8 @@ def _block(hessian: Hessian, whole: Layout, own: Layout) -> Tensor:
 class Grouped(Partitioned):
     """`Grouped(rules={"head.*": SGD(lr=0.1), "block*": Adam()})`: a tensor takes the first pattern that its name fits.
 
-    A tensor that fits none is not changed, so the first entry alone is ANIL's inner loop.
+    A tensor that fits none is not changed, so the first entry alone is ANIL's inner loop. `head.*` also fits an
+    optimizee's last linear layer, whatever its name.
     """
 
     rules: dict[str, Rule]
@@ -102,7 +103,9 @@ class Grouped(Partitioned):
     def parts(self, layout: Layout) -> dict[str, tuple[Rule, list[str]]]:
         parts, free = {}, list(layout.shapes)
         for index, (pattern, part) in enumerate(self.rules.items()):
-            names = [name for name in free if fnmatchcase(name, pattern)]
+            names = [
+                name for name in free if fnmatchcase(name, pattern) or (pattern == "head.*" and name in layout.head)
+            ]
             if not names:
                 raise UserError(f"No tensor is left for the pattern '{pattern}'. Fit it to one of: {', '.join(free)}.")
             parts[str(index)], free = (part, names), [name for name in free if name not in names]

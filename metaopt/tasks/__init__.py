@@ -3,12 +3,15 @@
 from collections.abc import Callable
 
 from metaopt.tasks.base import Problems, Task
+from metaopt.tasks.datasets import DatasetEpisodes, DatasetFitting
 from metaopt.tasks.episodes import Episodes
+from metaopt.tasks.function import Function
 from metaopt.tasks.image_episodes import ImageFolder, MiniImageNet, Omniglot
 from metaopt.tasks.images import CIFAR10, MNIST, Autoencoder, FashionMNIST
 from metaopt.tasks.learn2learn import Learn2Learn
 from metaopt.tasks.quadratics import Quadratics
 from metaopt.tasks.style_transfer import StyleTransfer
+from metaopt.tasks.supervised import Labelled, Supervised
 from metaopt.tasks.surfaces import Surface
 from metaopt.tasks.text import Text
 
@@ -25,6 +28,9 @@ TASKS: dict[str, Callable[..., Task]] = {
     "omniglot": Omniglot,
     "image_folder": ImageFolder,
     "learn2learn": Learn2Learn,
+    "dataset": DatasetFitting,
+    "dataset_episodes": DatasetEpisodes,
+    "function": Function,
 }
 
 __all__ = [
@@ -32,15 +38,20 @@ __all__ = [
     "MNIST",
     "TASKS",
     "Autoencoder",
+    "DatasetEpisodes",
+    "DatasetFitting",
     "Episodes",
     "FashionMNIST",
+    "Function",
     "ImageFolder",
+    "Labelled",
     "Learn2Learn",
     "MiniImageNet",
     "Omniglot",
     "Problems",
     "Quadratics",
     "StyleTransfer",
+    "Supervised",
     "Surface",
     "Task",
     "Text",

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from metaopt import memory
 from metaopt.arguments import Split
 from metaopt.draws import Draws
+from metaopt.errors import UserError
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizees.optimizee import Buffers
 
@@ -47,8 +49,10 @@ class Task:
     validation_metric = "final_loss"
     fingerprint: str | None = None  # Of the data.
 
-    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
-        self.device, self.dtype = torch.device(device), dtype
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
+        if dtype not in (None, torch.float32, torch.float64):
+            raise UserError(f"Weights cannot be {dtype}. Use float32 or float64, or the task's precision=bfloat16.")
+        self.device, self.dtype = torch.device(device), dtype or self.dtype
         return self
 
     @property
@@ -59,6 +63,17 @@ class Task:
     def rows_at_once(self) -> int:
         """More rows than this are run in turns, which bounds memory."""
         return max(1, self.room.weights // self.layout.size)
+
+    @property
+    def activations(self) -> int:
+        """A lower bound on the numbers that one row's gradient holds at once, besides the weights."""
+        return 0
+
+    def check_fits(self, what: str, numbers: int, remedy: str) -> None:
+        memory.check_fits(what, numbers * self.dtype.itemsize, self.device, remedy)
+
+    def check_second_derivative(self) -> None:
+        """Refuses if the loss has none."""
 
     def sample(self, draws: Draws, split: Split) -> Problems:
         return Problems(draws, split, {})

@@ -1,10 +1,11 @@
 """N-way K-shot episodes."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from metaopt.arguments import Count, Split, checked
 from metaopt.draws import Draws
@@ -36,6 +37,8 @@ class Episodes(Classification):
       Larochelle do.
     - `transductive`: the queries' own, as MAML does. Each answer then depends on the other queries.
     - `frozen`: those of a pre-trained start, which the support steps use too.
+
+    Inputs that are not floats of `input_shape` need an `example` of them, [1, 2, ...].
     """
 
     criteria = ("error",)
@@ -54,10 +57,11 @@ class Episodes(Classification):
         batch_size: Count | None = None,
         batch_norm: BatchNorm = "support",
         precision: Precision = "float32",
+        example: Any = None,
     ) -> None:
         if ways < 2:
             raise UserError("An episode needs at least two classes. Set task.ways to 2 or more.")
-        super().__init__(network, input_shape, ways, precision)
+        super().__init__(network, input_shape, ways, precision, example)
         self.input_shape, self.batch_size, self.batch_norm = input_shape, batch_size, batch_norm
         self.size = Size(ways, shots, queries)
         self.train_size = Size(ways, train_shots or shots, train_queries or queries)
@@ -81,6 +85,15 @@ class Episodes(Classification):
     def check(self, split: Split, size: Size) -> None:
         """Refuses episodes that the split cannot give."""
 
+    def check_logits(self) -> None:
+        """Methods that adapt weights need one for each class. Learners leave the last layer out."""
+        shape = self.optimizee.output_shape
+        if len(shape) != 1 or shape[0] < self.size.ways:
+            raise UserError(
+                f"The optimizee gives outputs of shape {shape} for each example, and an episode has "
+                f"{self.size.ways} classes. Give it that many outputs, or change task.ways."
+            )
+
     @property
     def transductive(self) -> bool:
         return self.batch_norm == "transductive"
@@ -91,6 +104,11 @@ class Episodes(Classification):
             return super().rows_at_once
         pixels = self.size.ways * max(self.train_size[1:]) * self.input_shape[-1] * self.input_shape[-2]
         return max(1, _PIXELS_AT_ONCE * (1 if self.device.type == "cpu" else 4) // pixels)
+
+    @property
+    def activations(self) -> int:
+        ways, shots, _ = self.train_size
+        return self.activations_of(min(ways * shots, self.batch_size or ways * shots))
 
     def sample(self, draws: Draws, split: Split, size: Size | None = None) -> Problems:
         size = size or (self.train_size if split == "train" else self.size)
@@ -103,10 +121,8 @@ class Episodes(Classification):
         inputs, labels = problems.data["support"], problems.data["support_labels"]
         if self.batch_size and self.batch_size < labels.shape[1]:
             chosen = problems.draws.fork("batch", step).distinct(labels.shape[1], self.batch_size)
-            inputs, labels = (
-                inputs[torch.arange(len(labels), device=self.device)[:, None], chosen],
-                labels.gather(1, chosen),
-            )
+            each = torch.arange(len(labels), device=self.device)[:, None]
+            inputs, labels = tree_map(lambda x: x[each, chosen], (inputs, labels))
         return Labelled(inputs, labels, train=self.batch_norm != "frozen")
 
     def held_out_batch(self, problems: Problems, step: int) -> Labelled:

@@ -61,6 +61,10 @@ class Fitting(Supervised):
     def rows_at_once(self) -> int:
         return min(super().rows_at_once, self._fitting_beside(self.batch_size))
 
+    @property
+    def activations(self) -> int:
+        return self.activations_of(self.batch_size)
+
     def batch(self, problems: Problems, step: int) -> Labelled:
         return self._draw(problems.draws.fork("batch", step), problems.split, self.batch_size)
 

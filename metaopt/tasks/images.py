@@ -65,7 +65,7 @@ class Images(Fitting):
     def _outputs(self, input_shape: tuple[int, ...], classes: int) -> int:
         return classes
 
-    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
         data = moved(self._data, torch.device(device))
         self.images, self.labels = data.images, data.labels
         return super().to(device, dtype)

@@ -72,7 +72,8 @@ class StyleTransfer(Task):
         self.to("cpu")
         keep_large_blocks()
 
-    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
+        dtype = super().to(device, dtype).dtype
         self.style, self.images = self.style.to(device), {name: x.to(device) for name, x in self.images.items()}
         self.vgg = {
             name: (filters.to(device, dtype, memory_format=torch.channels_last), bias.to(device, dtype))
@@ -81,7 +82,7 @@ class StyleTransfer(Task):
         self._mean, self._deviation = 255 * torch.tensor([_COLOUR_MEAN, _COLOUR_DEVIATION], dtype=dtype, device=device)
         maps = self._maps(self._standardized(self.style[None]), _STYLE_LAYERS[-1])
         self._grams = {name: _gram(maps[name]) for name in _STYLE_LAYERS}
-        return super().to(device, dtype)
+        return self
 
     @property
     def rows_at_once(self) -> int:

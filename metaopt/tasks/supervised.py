@@ -24,17 +24,25 @@ class Supervised(Task):
         self, network: Network, input_shape: tuple[int, ...], outputs: int, precision: Precision, example: Any = None
     ) -> None:
         self.optimizee = Optimizee(network, input_shape, outputs, precision, example)
-        self.layout = self.optimizee.layout
+        self.layout, self.dtype = self.optimizee.layout, self.optimizee.dtype
         self.convolutional = any(isinstance(layer, nn.Conv2d) for layer in self.optimizee.module.modules())
         keep_large_blocks()
+
+    def activations_of(self, examples: int) -> int:
+        """Fused and in-place layers keep only a part of what all layers give."""
+        return examples * self.optimizee.activations // 8
+
+    def check_second_derivative(self) -> None:
+        self.optimizee.check_second_derivative()
 
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Each row's mean loss, for outputs [rows, B, ...] and targets [problems, B, ...]."""
         raise NotImplementedError
 
-    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
-        self.optimizee.module.to(device, dtype)
-        return super().to(device, dtype)
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
+        super().to(device, dtype)
+        self.optimizee.module.to(device, self.dtype)
+        return self
 
     def initial_params(self, draws: Draws) -> Tensor:
         return self.optimizee.initial_params(draws).to(self.dtype)

@@ -50,7 +50,7 @@ class Text(Fitting):
         super().__init__(network, (context,), _BYTES, batch_size, precision)
         self.check_outputs(context, _BYTES)
 
-    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
         self.text = {name: x.to(device) for name, x in self.text.items()}
         return super().to(device, dtype)
 

@@ -1,8 +1,9 @@
 """Unrolls, estimators, the trainer, checkpoints, evaluation and tuning."""
 
+from metaopt.training.callbacks import on_each_step
 from metaopt.training.checkpoints import Checkpoint, load
 from metaopt.training.comparison import compare
-from metaopt.training.estimators import Estimator, Reptile, Truncated
+from metaopt.training.estimators import Estimator, Reptile, Surrogate, Truncated
 from metaopt.training.evaluation import Exam
 from metaopt.training.evolution import ES, PES, ESSingle
 from metaopt.training.lessons import Lessons
@@ -11,6 +12,7 @@ from metaopt.training.method import Method
 from metaopt.training.start import Start
 from metaopt.training.trainer import Trainer
 from metaopt.training.tuning import tune
+from metaopt.training.unroll import Run, Step
 
 ESTIMATORS: dict[str, type[Estimator]] = {
     "truncated": Truncated,
@@ -32,10 +34,14 @@ __all__ = [
     "Looped",
     "Method",
     "Reptile",
+    "Run",
     "Start",
+    "Step",
+    "Surrogate",
     "Trainer",
     "Truncated",
     "compare",
     "load",
+    "on_each_step",
     "tune",
 ]

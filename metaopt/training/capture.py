@@ -12,6 +12,7 @@ from torch.utils._pytree import register_dataclass, tree_leaves, tree_map_only
 from metaopt.console import console
 from metaopt.draws import Draws, forked_generators
 from metaopt.kernels.backend import fusing
+from metaopt.training.callbacks import watched
 from metaopt.training.cuda_graphs import CudaRecorder
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class Captured(Generic[T]):
         self.calls = Counter[str]()
 
     def __call__(self, *arguments: Any) -> T:
-        if self.recorder is None or not fusing():
+        if self.recorder is None or not fusing() or watched():
             return self.function(*arguments)
         signature = self._signature(arguments)
         self.calls[signature] += 1

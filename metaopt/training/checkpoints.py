@@ -64,7 +64,8 @@ def build_rule(description: dict[str, Any]) -> Rule:
 def _registered(registry: dict[str, Any], name: str) -> Any:
     if name not in registry:
         raise UserError(
-            f"'{name}' is not registered. Import the module that defines it, or use: {', '.join(registry)}."
+            f"'{name}' is not registered. Import the module that registers it with @rule or @learner (in a command, "
+            f"'imports=[MODULE]'), or use: {', '.join(registry)}."
         )
     return registry[name]
 
@@ -102,7 +103,8 @@ class Checkpoint:
     @property
     def layout(self) -> Layout:
         """That of the optimizee which a method was trained on."""
-        return Layout({name: tuple(shape) for name, shape in self.contents["model"]["layout"].items()})
+        shapes = {name: tuple(shape) for name, shape in self.contents["model"]["layout"].items()}
+        return Layout(shapes, tuple(self.contents["model"].get("head", ())))
 
     def rule(self) -> Rule:
         if "learner" in self.contents["model"]:

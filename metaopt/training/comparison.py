@@ -74,7 +74,7 @@ def compare(
             score |= {"lr": setting["lr"]} | ({"mean_loss_lr": best["mean_loss"]["lr"]} if "mean_loss" in best else {})
             score |= {"tuned": {name: setting[name] for name in grids[label]}} if grids[label] else {}
         elif isinstance(solver, Method) and solver.rule.tunable:
-            score["lr"] = float(solver.rule.current().lr)
+            score["lr"] = torch.as_tensor(solver.rule.current().lr, dtype=torch.float64).item()
         if not isinstance(solver, Method):
             score["steps"] = 0
         if first is None:

@@ -3,6 +3,7 @@
 Each returns a `Surrogate`: weights θ_t with cotangents c_t, such that the meta-gradient is that of Σ⟨c_t, θ_t⟩.
 """
 
+from collections import deque
 from typing import Literal, NamedTuple
 
 import torch
@@ -31,6 +32,10 @@ class Estimator:
 
     def check(self, method: Method, horizon: int, window: int) -> None:
         """Refuses what it cannot train."""
+
+    def kept_a_step(self, task: Task, method: Method) -> int:
+        """A lower bound on the numbers that each step of a window keeps, for one row."""
+        return 0
 
     def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
         raise NotImplementedError
@@ -75,6 +80,10 @@ class Truncated(Estimator):
         if self.second_order and method.rule.no_derivative:
             raise UserError(f"{method.rule.no_derivative} Set estimator.second_order=false or use another optimizer.")
 
+    def kept_a_step(self, task: Task, method: Method) -> int:
+        vectors = 3 if self.weights == "uniform" else int(any(x.requires_grad for x in method.rule.parameters()))
+        return vectors * task.layout.size + self.second_order * task.activations
+
     def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
         weights, terms = window_weights(self.weights, run.step, steps), {}
         rule = method.rule.replace(one_way=torch.is_grad_enabled())
@@ -117,6 +126,6 @@ class Reptile(Estimator):
 
     def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
         with torch.no_grad():
-            *_, last = unroll(task, method.rule, run, steps)
+            (last,) = deque(unroll(task, method.rule, run, steps), maxlen=1)
             moved = run.state.params - method.rule.solution(last.after.state)
         return Surrogate([run.state.params], [moved], last.loss, last.after)

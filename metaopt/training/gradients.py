@@ -88,6 +88,8 @@ class Unrolls(Source):
     ) -> None:
         super().__init__(task, method, meta_batch, seed)
         self.method, self.estimator, self.window = method, estimator, window
+        if getattr(estimator, "second_order", False):
+            task.check_second_derivative()
         self.lengthen(horizon)
 
     def __call__(self) -> Gradient:
@@ -125,9 +127,17 @@ class Unrolls(Source):
 
     def lengthen(self, horizon: int) -> None:
         self.estimator.check(self.method, horizon, self.window)
+        self._check_memory(horizon)
         self.horizon = horizon
         self.runs = []
         self.captured = Captured("Training", self._next_window, self.method, self.task.device)
+
+    def _check_memory(self, horizon: int) -> None:
+        task, at_once = self.task, min(self.meta_batch, self.task.rows_at_once)
+        states = self.method.state_size(task) * (self.meta_batch if self.window < horizon else at_once)
+        windows = at_once * min(self.window, horizon) * self.estimator.kept_a_step(task, self.method)
+        remedy = "Lower trainer.meta_batch or trainer.unroll, or use a smaller optimizee."
+        task.check_fits("A meta-update", states + windows, remedy)
 
     def state(self) -> dict[str, Any]:
         runs = [run._asdict() | {"problems": None, "state": run.state[:-1]} for run in self.runs]
@@ -151,6 +161,9 @@ class LearnerLosses(Source):
     def __init__(self, task: Episodes, learner: Learner, meta_batch: int, seed: int) -> None:
         super().__init__(task, learner, meta_batch, seed)
         task.check("train", learner.train_size(task))
+        ways, shots, queries = learner.train_size(task)
+        remedy = "Lower the ways, shots, queries or image size, or use a smaller optimizee."
+        task.check_fits("A training episode", task.activations_of(ways * (shots + queries)), remedy)
         self.episodes, self.learner = task, learner
         self.captured = Captured("Training", self._episode, learner, task.device)
 

@@ -13,6 +13,7 @@ from metaopt.errors import UserError
 from metaopt.optimizers.base import Rule
 from metaopt.optimizers.sgd import SGD
 from metaopt.tasks.base import Batch, Task
+from metaopt.training.callbacks import announced
 from metaopt.training.method import Method
 from metaopt.training.start import Start
 from metaopt.training.unroll import Run, Step
@@ -53,7 +54,7 @@ class Looped(Method):
                 row.step(loss[index], grad[index], *own)
             state = run.state._replace(params=torch.stack([row.flat for row in rows]))
             run = Run(run.problems, state, buffers, step + 1)
-            yield Step(before, loss, grad, run)
+            yield announced(self, Step(before, loss, grad, run))
 
 
 def _slice(tensors: Any, index: int) -> Any:

@@ -15,6 +15,8 @@ from metaopt.tasks.surfaces import Surface
 from metaopt.training.start import Start
 from metaopt.training.unroll import Run, Step, unroll
 
+_LARGE = 2**20
+
 
 def describe_rule(rule: Rule) -> dict[str, Any]:
     arguments = rule.arguments()
@@ -40,10 +42,20 @@ class Method(Solver):
 
     def check(self, task: Task) -> None:
         """Lets the rule refuse a network that it cannot step."""
-        self.rule.init(torch.zeros(1, task.layout.size, dtype=task.dtype, device=task.device), task.layout, horizon=1)
+        remedy = "Use a smaller optimizee, batch or image size, or an optimizer that remembers less."
+        task.check_fits(f"One step of {self.name}", self.state_size(task) + task.activations, remedy)
+
+    def state_size(self, task: Task) -> int:
+        """The numbers that one row carries from step to step."""
+        device = task.device if task.layout.size < _LARGE else "meta"  # Which takes no memory, but is slow to load.
+        state = self.rule.init(
+            torch.zeros(1, task.layout.size, dtype=task.dtype, device=device), task.layout, horizon=1
+        )
+        return sum(x.numel() for x in (state.params, *state.memory.values()))
 
     def describe(self) -> dict[str, Any]:
-        return {"rule": describe_rule(self.rule), "start": self.start.arguments(), "layout": self.layout.shapes}
+        network = {"layout": self.layout.shapes, "head": self.layout.head}
+        return {"rule": describe_rule(self.rule), "start": self.start.arguments(), **network}
 
     def begin(self, task: Task, problems: Problems, horizon: int, rule: Rule | None = None, copies: int = 1) -> Run:
         params, buffers = self.start(task, problems)

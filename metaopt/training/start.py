@@ -49,6 +49,9 @@ class Start(nn.Module):
             and not self.pretrained
         ):
             raise UserError("task.batch_norm=frozen needs a pre-trained start's statistics. Set it to support.")
+        if isinstance(task, Episodes):
+            task.check_logits()
+        self._layout = task.layout
         if self.weights is None and (self.learned or self.pretrained):
             params = task.initial_params(Draws.of(seed, "start", range(1), task.device))
             self.weights = Weights(params, task.initial_buffers(), self.learned)
@@ -57,7 +60,9 @@ class Start(nn.Module):
     def adopt(self, embedding: Weights) -> None:
         """Takes a trained learner's embedding for all layers but the last."""
         assert self.weights is not None
-        self.weights.params[:, : embedding.params.shape[1]] = embedding.params
+        named = self._layout.unflatten(self.weights.params)
+        for name, x in self._layout.body.unflatten(embedding.params).items():
+            named[name].copy_(x)
         self.weights.keep(embedding.statistics)
 
     def forward(self, task: Task, problems: Problems) -> tuple[Tensor, Buffers]:
@@ -76,7 +81,7 @@ class Start(nn.Module):
         named |= {name: torch.zeros_like(named[name]) for name in task.optimizee.head}
         if self.head == "class_means":
             features, _ = task.optimizee.features(
-                params, buffers, problems.data["support"], task.batch_norm != "frozen"
+                task.layout.body.flatten(named), buffers, problems.data["support"], task.batch_norm != "frozen"
             )
             means = functional.normalize(features, dim=2).unflatten(1, (task.size.ways, -1)).mean(2)
             length = features.norm(dim=2).mean(1).clamp(min=1e-6)[:, None, None]

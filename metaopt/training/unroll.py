@@ -9,6 +9,7 @@ from torch import Tensor
 from metaopt.optimizees.optimizee import Buffers
 from metaopt.optimizers.base import Rule, State
 from metaopt.tasks.base import Problems, Task
+from metaopt.training.callbacks import announced
 
 
 class Run(NamedTuple):
@@ -39,4 +40,4 @@ def unroll(task: Task, rule: Rule, run: Run, steps: int, second_order: bool = Fa
         loss, grad, buffers = task.gradient(*at)
         state = rule.forward(run.state, grad, loss, partial(task.hessian, *at))
         run = Run(run.problems, state, buffers, step + 1, run.carried)
-        yield Step(params, loss, grad, run)
+        yield announced(rule, Step(params, loss, grad, run))

@@ -86,3 +86,14 @@ def test_nothing_in_a_sweeps_record_is_imported(argument, own_module, metaopt):
     Path("sweep.json").write_text(json.dumps({"format": 1, "command": "train", "arguments": [argument, "-m"]}))
     assert "never taken from a file" in metaopt("train resume=.", status=2).err
     assert "own_rule" not in sys.modules
+
+
+def test_stored_imports_are_not_followed(metaopt, quadratics, tmp_path, monkeypatch):
+    (tmp_path / "own_marker.py").write_text("open('imported', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    metaopt(f"train {quadratics} imports=[own_marker] run_dir=run")
+    (tmp_path / "imported").unlink()
+    del sys.modules["own_marker"]
+    metaopt("evaluate checkpoint=run logger=none")
+    assert "imports=" in metaopt("train resume=run", status=2).err
+    assert not (tmp_path / "imported").exists()

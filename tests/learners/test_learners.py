@@ -112,12 +112,12 @@ def test_an_embedding_with_nothing_to_train_is_scored_as_it_is(make_episodes, tm
 
 
 def test_what_a_learner_cannot_do_is_refused(make_episodes):
-    without_bias = nn.Sequential(nn.Flatten(), nn.Linear(256, 3, bias=False))
+    without_head = nn.Sequential(nn.Conv2d(1, 3, 16), nn.Flatten())
     for task, learner, message in [
         (Quadratics(), ProtoNet(), "labels few-shot episodes"),
         (make_episodes(), ProtoNet(train_shots=6), "has 8 images, and an episode needs 9"),
         (make_episodes(), NearestNeighbor(train_shots=1, neighbor_loss=1), "two images of each class"),
-        (make_episodes(network=without_bias), ProtoNet(), "last layer is a trainable nn.Linear"),
+        (make_episodes(network=without_head), ProtoNet(), "last layer is a trainable nn.Linear"),
     ]:
         with pytest.raises(UserError, match=message):
             Trainer(updates=1).source(task, learner)

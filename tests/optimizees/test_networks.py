@@ -31,9 +31,9 @@ def test_the_convnet_is_the_papers():
 @pytest.mark.parametrize("name", NETWORKS)
 def test_outputs_statistics_and_two_derivatives_agree(name, kernels, seeded_torch):
     network, shape = NETWORKS[name]
-    optimizee = Optimizee(network, shape, 5, "float32")
-    optimizee.module.double()
     inputs = torch.randint(5, (2, 3, *shape)) if name == "transformer" else torch.rand(2, 3, *shape).double()
+    optimizee = Optimizee(network, shape, 5, "float32", inputs)
+    optimizee.module.double()
     params = optimizee.initial_params(Draws.of(0, "start", range(4))).double()
     params = (params + 0.1 * torch.randn_like(params)).requires_grad_()
     buffers = {key: x.expand(4, *x.shape[1:]) for key, x in optimizee.initial_buffers().items()}

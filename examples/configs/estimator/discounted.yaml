@@ -1,0 +1,3 @@
+_target_: examples.own_estimator.Discounted
+name: discounted
+discount: 0.8

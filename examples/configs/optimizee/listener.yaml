@@ -1,0 +1,2 @@
+_target_: examples.own_network.Listener
+width: 16

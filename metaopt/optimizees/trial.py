@@ -1,0 +1,91 @@
+"""Tries a module on a few examples, to learn what it does and to refuse what cannot be optimized."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._pytree import tree_leaves, tree_map
+
+from metaopt.errors import UserError
+
+
+class Trial(NamedTuple):
+    output_shape: tuple[int, ...]  # For one example.
+    activations: int  # How many numbers the layers give for one example.
+    last_layer: str  # The last to run, of those that own weights.
+
+
+def call_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A module's positional and keyword arguments."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+
+
+def main_output(outputs: Any) -> Tensor:
+    """Of several outputs, the one named `logits`, or else the first."""
+    return tree_leaves(outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs)[0]
+
+
+@torch.no_grad()
+def try_out(module: nn.Module, inputs: Any) -> Trial:
+    """It also gives lazy layers their weights."""
+    sizes, owners = [x.numel() for x in tree_leaves(inputs)], [""]
+    names = {layer: name for name, layer in module.named_modules()}
+
+    def begin(layer: nn.Module, _: Any) -> None:
+        if layer in names and any(True for _ in layer.parameters(recurse=False)):
+            owners.append(names[layer])
+
+    def end(layer: nn.Module, _: Any, outputs: Any) -> None:
+        if not any(True for _ in layer.children()):
+            sizes.extend(x.numel() for x in tree_leaves(outputs) if isinstance(x, Tensor))
+
+    with register_module_forward_pre_hook(begin), register_module_forward_hook(end):
+        outputs = _outputs(module.eval(), inputs)
+    return Trial(tuple(outputs.shape[1:]), sum(sizes) // len(tree_leaves(inputs)[0]), owners[-1])
+
+
+@torch.enable_grad()
+def check_backward(module: nn.Module, inputs: Any) -> None:
+    """A layer that runs again in the backward pass would find the module's own weights, not the problem's."""
+
+    def refuse(*_: Any) -> None:
+        raise UserError("The optimizee uses gradient checkpointing, which would give wrong gradients. Turn it off.")
+
+    versions = {name: x._version for name, x in module.named_parameters() if x.requires_grad}
+    outputs = _outputs(module.train(), inputs)
+    if changed := [name for name, version in versions.items() if module.get_parameter(name)._version != version]:
+        raise UserError(f"The optimizee overwrites {changed[0]} as it runs, as max_norm does. Turn that off.")
+    if not outputs.requires_grad:
+        raise UserError("No trainable weight reaches the optimizee's output. Unfreeze one, or remove a detach.")
+    with register_module_forward_pre_hook(refuse):
+        outputs.sum().backward()
+
+
+@torch.enable_grad()
+def check_second_derivative(module: nn.Module, inputs: Any) -> None:
+    """With `backward`, because `autograd.grad` passes silently over a function that is `once_differentiable`."""
+    weights = [x for x in module.parameters() if x.requires_grad]
+    loss = _outputs(module.train(), inputs).square().sum()
+    try:
+        gradients = torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True)
+        torch.stack([x.sum() for x in gradients]).sum().backward()
+    except RuntimeError as error:
+        raise UserError(
+            f"The optimizee has no second derivative ({error}). Set estimator.second_order=false, as fomaml does."
+        ) from error
+
+
+def _outputs(module: nn.Module, inputs: Any) -> Tensor:
+    arguments, keywords = call_arguments(inputs)
+    try:
+        return main_output(module(*arguments, **keywords))
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+        given = tree_map(lambda x: f"{x.dtype} {list(x.shape)}", inputs)
+        raise UserError(
+            f"The optimizee cannot read a batch of this task's inputs, {given}: {error}. "
+            "Choose an optimizee that fits them."
+        ) from error

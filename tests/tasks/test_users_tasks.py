@@ -1,0 +1,148 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
+
+from metaopt import memory
+from metaopt.draws import Draws
+from metaopt.errors import UserError
+from metaopt.optimizers import SGD, Adam, CoordinatewiseLSTM, Newton
+from metaopt.tasks import DatasetEpisodes, DatasetFitting, Function, Quadratics
+from metaopt.training import Exam, Lessons, Looped, Method, Trainer, on_each_step
+
+pytestmark = pytest.mark.usefixtures("seeded_torch")
+DRAWS = Draws.of(0, "", range(2))
+
+
+def numbered(count=20, classes=2):
+    return [(torch.tensor([float(n)]), n % classes) for n in range(count)]
+
+
+def test_missing_splits_are_held_out_of_the_training_examples():
+    parts = [x.inputs.flatten().tolist() for x in DatasetFitting(numbered()).splits.values()]
+    assert list(map(len, parts)) == [12, 4, 4] and sorted(x for part in parts for x in part) == list(range(20))
+
+
+@pytest.mark.parametrize(
+    ("targets", "given", "loss"),
+    [
+        (torch.arange(6) % 3, None, functional.cross_entropy),
+        (torch.randn(6).double(), None, lambda outputs, targets: (outputs[:, 0] - targets.float()).square().mean()),
+        (torch.randn(6, 2), nn.L1Loss(), functional.l1_loss),
+    ],
+)
+def test_the_final_loss_is_over_the_whole_split(targets, given, loss):
+    inputs, model = torch.randn(6, 2), nn.Linear(2, 1 if targets.dtype == torch.float64 else targets.ndim % 2 + 2)
+    task = DatasetFitting(*[TensorDataset(inputs, targets)] * 3, network=lambda *_: model, loss=given)
+    found = Exam(task, "test", 2, steps=0)(Method(SGD()), [{"lr": 1.0}, {"lr": 2.0}]).metrics["final_loss"]
+    torch.testing.assert_close(found, loss(model(inputs), targets).expand(2, 2))
+
+
+def test_streams_dicts_strings_and_padding():
+    class Words(IterableDataset):
+        def __iter__(self):
+            return ({"letters": torch.ones(n), "label": name} for n, name in enumerate(["owl", "cat", "ant"], 1))
+
+    def padded(items):
+        return pad_sequence([x["letters"] for x in items], batch_first=True), [x["label"] for x in items]
+
+    task = DatasetFitting(Words(), Words(), [{"letters": torch.ones(3), "label": "owl"}], collate=padded)
+    assert task.splits["train"].inputs.equal(torch.ones(3, 3).tril())
+    assert [x.targets.tolist() for x in task.splits.values()] == [[2, 1, 0], [2, 1, 0], [2]]
+
+
+def test_episodes_keep_classes_apart_and_examples_with_their_class():
+    task, seen = DatasetEpisodes(numbered(40, 10), network=nn.Linear(1, 2), ways=2, shots=1, queries=3), []
+    for split in task.splits:
+        data = task.sample(Draws.of(0, split, range(30)), split).data
+        numbers = torch.cat([data["support"], data["query"].view(30, 2, 3)], 2)
+        assert (numbers.sort(2).values.diff() == 10).all()
+        seen += (numbers % 10).unique().tolist()
+    assert sorted(seen) == list(range(10))
+
+
+class Huge(Dataset):
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        assert index == 0
+        return torch.zeros(3, 224, 224), 0
+
+
+@pytest.mark.parametrize(
+    ("dataset", "arguments", "message"),
+    [
+        ([], {}, "is empty"),
+        ("folder", {}, "Give a Dataset"),
+        (numbered(2), {}, "too few"),
+        (Huge(), {}, "Subset"),
+        ([torch.ones(1)] * 5, {}, "has no targets"),
+        ([(torch.ones(n), 0) for n in range(5)], {}, "cannot be stacked"),
+        ([("text", 0)] * 5, {}, "a tensor is needed"),
+        ([*numbered(), (torch.tensor([torch.nan]), 0)], {}, "Item 20 of the train data set holds NaN"),
+        ([(torch.ones(1), -1)] * 5, {}, "negative"),
+        (numbered(classes=3), {"outputs": 2}, "labels go up to 2"),
+        (numbered(), {"loss": nn.CrossEntropyLoss(reduction="none")}, "single number"),
+        ([(torch.ones(1), 0.5)] * 5, {"outputs": 3}, "cannot compare"),
+    ],
+)
+def test_a_bad_data_set_is_explained(dataset, arguments, message):
+    with pytest.raises(UserError, match=message):
+        DatasetFitting(dataset, **arguments)
+
+
+def bowl():
+    return Function(lambda x, scale: (x - scale).square().sum(), lambda: torch.randn(3), lambda: torch.randn(3))
+
+
+def test_a_function_has_its_own_problems_gradients_and_curvature():
+    task = bowl()
+    problems, params = task.sample(DRAWS, "train"), torch.randn(4, 3)
+    centres = problems.data["problem"]
+    assert not centres[0].equal(centres[1]) and centres.equal(task.sample(DRAWS, "train").data["problem"])
+    gradient = task.gradient(params, {}, task.batch(problems, 0))[1]
+    torch.testing.assert_close(gradient, 2 * (params - centres.repeat_interleave(2, 0)))
+    assert Exam(task, "test", 2, 1).validate(Method(Newton())) < 1e-10
+    assert Exam(task, "test", 2, 1).validate(Looped(torch.optim.SGD, lr=0.5)) < 1e-10
+
+
+def test_a_function_can_be_staggered_and_scaled(tmp_path):
+    method, trainer = Method(SGD(lr=0.01, learn=("lr",))), Trainer(updates=4, horizon=2, unroll=1, stagger=True)
+    trainer.fit(bowl(), method, Adam(lr=0.1), tmp_path, lessons=Lessons(scaling=1.0))
+    assert method.rule.current().lr > 0.012
+
+
+@pytest.mark.parametrize(
+    ("loss", "start"),
+    [(torch.sum, lambda: [1.0]), (torch.sin, lambda: torch.ones(2)), (lambda x: 1.0, lambda: torch.ones(2))],
+)
+def test_a_bad_function_is_explained(loss, start):
+    with pytest.raises(UserError, match="must give"):
+        Function(loss, start)
+
+
+def test_a_callback_sees_training_and_validation_and_changes_nothing(tmp_path):
+    def fit(folder):
+        return Trainer(updates=2, horizon=2).fit(bowl(), Method(SGD(learn=("lr",))), Adam(), folder).validation
+
+    seen = []
+    with on_each_step(lambda rule, step: seen.append((step.after.problems.split, step.after.step))):
+        watched = fit(tmp_path / "watched")
+    assert watched == fit(tmp_path / "plain")
+    assert seen == [(split, step) for split in ("train", "train", "validation") for step in (1, 2)]
+
+
+def test_what_cannot_fit_in_memory_is_refused_before_it_starts(monkeypatch):
+    monkeypatch.setattr(memory, "capacity", lambda device: 2**30)
+    task, method = Quadratics(1000), Method(CoordinatewiseLSTM())
+    assert Trainer(updates=1, horizon=10**6, unroll=20, meta_batch=100).source(task, method).parameters
+    for trainer in Trainer(updates=1, unroll=20, meta_batch=10**4), Trainer(updates=1, horizon=10**6):
+        with pytest.raises(UserError, match=r"A meta-update needs at least .* has 1\.0 GiB"):
+            trainer.source(task, method)
+    with pytest.raises(UserError, match="One step of sgd needs"):
+        Method(SGD()).bind(DatasetFitting(numbered(), batch_size=10**9))
+    with pytest.raises(UserError, match="The optimizee needs"):
+        DatasetFitting(numbered(), network=lambda *_: nn.Linear(2**14, 2**14))
