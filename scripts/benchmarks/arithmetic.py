@@ -1,0 +1,27 @@
+"""The time that the cores need for multiply-adds alone, with every operand in the nearest cache."""
+
+import numba
+import torch
+from racing import Work
+
+from metaopt.kernels import simd
+from metaopt.kernels.simd_blocks import times_rows
+
+ROWS, DEPTH = 16, 128
+
+
+@numba.njit(parallel=True)
+def _multiply(products: int, threads: int) -> float:
+    total = 0.0
+    for _thread in numba.prange(threads):
+        weights, tile = simd.aligned((ROWS * DEPTH,)), simd.aligned((DEPTH + ROWS, simd.LANES))
+        for _ in range(products // threads):
+            times_rows((weights, 0, DEPTH, 1), ROWS, DEPTH, tile, 0, tile, DEPTH)
+        total += tile[DEPTH, 0]
+    return total
+
+
+def at_peak(multiply_adds: int, device: torch.device) -> Work:
+    if device.type != "cpu":
+        raise ValueError("The arithmetic limit is measured for CPUs alone.")
+    return lambda: _multiply(multiply_adds // (ROWS * DEPTH * simd.LANES), simd.threads())
