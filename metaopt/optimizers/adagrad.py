@@ -4,7 +4,7 @@ from torch import Tensor
 
 from metaopt.arguments import Decay, NonNegative
 from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.arithmetic import ema, plus_ratio, root, zeros
+from metaopt.optimizers.arithmetic import ema_of_square, plus_ratio, root, root_plus, zeros
 from metaopt.optimizers.base import Memory, Now, Rule, rule
 
 
@@ -24,12 +24,12 @@ class Adagrad(Rule):
         return zeros(params, "squares")
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
-        squares = self.gather(memory["squares"], now.grad * now.grad)
-        scale = root(squares + self.eps) if self.eps_inside else root(squares) + self.eps
-        return plus_ratio(now.params, -now.lr, now.grad, scale), {"squares": squares}
+        squares = self.gather(memory["squares"], now.grad)
+        scale = root(squares + self.eps) if self.eps_inside else root_plus(squares, self.eps)
+        return plus_ratio(now.params, -now.lr, now.grad, scale, self.in_place), {"squares": squares}
 
-    def gather(self, squares: Tensor, square: Tensor) -> Tensor:
-        return squares + square
+    def gather(self, squares: Tensor, grad: Tensor) -> Tensor:
+        return squares.addcmul_(grad, grad) if self.in_place else squares.addcmul(grad, grad)
 
 
 @rule("rmsprop")
@@ -42,5 +42,5 @@ class RMSprop(Adagrad):
     eps: NonNegative = 1e-8
     rho: Decay = 0.99
 
-    def gather(self, squares: Tensor, square: Tensor) -> Tensor:
-        return ema(squares, square, self.rho)
+    def gather(self, squares: Tensor, grad: Tensor) -> Tensor:
+        return ema_of_square(squares, grad, self.rho, self.in_place)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from metaopt.arguments import Decay, NonNegative
 from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.arithmetic import ema, ema_of_square, filled, plus_ratio, root_plus, zeros
+from metaopt.optimizers.arithmetic import Value, ema, ema_of_square, filled, plus_ratio, root_plus, zeros
 from metaopt.optimizers.base import Memory, Now, Rule, rule
 
 
@@ -36,6 +36,9 @@ class Adam(Moments):
     beta2: Decay = 0.999
     eps: NonNegative = 1e-8
     bias_correction: bool = True
+
+    def shrink(self, params: Tensor, lr: Value) -> Tensor:
+        return params.mul_(1 - lr * self.weight_decay) if self.in_place else super().shrink(params, lr)
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
         m, v = self.moments(now.grad, memory)

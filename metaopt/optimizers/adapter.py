@@ -32,7 +32,7 @@ class TorchOptimizer(torch.optim.Optimizer):
             plain["decay"] = "none"
         self.rule, self.horizon = rule.replace(**plain), horizon
         self._bundles: list[list[Bundle]] = []
-        self._copies = Copies(self.rule)
+        self._copies, self._names = Copies(self.rule), list(values)
         if all(name in plain for name in BETAS):
             plain["betas"] = tuple(plain.pop(name) for name in BETAS)
         super().__init__(params, plain | {"rule": type(rule).__name__})
@@ -92,17 +92,15 @@ class TorchOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._copies = Copies(self.rule)
+        self._copies, self._names = Copies(self.rule), list(self.rule.arguments())
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         values = dict(zip(BETAS, group.get("betas", ()), strict=False)) | group
-        return {name: values[name] for name in self.rule.arguments() if name in values}
+        return {name: values[name] for name in self._names if name in values}
 
     def _work(self) -> Iterator[tuple[Rule, Bundle]]:
         for group, own in zip(self.param_groups, self._bundles, strict=True):
-            values = self._hyperparameters(group)
-            for bundle in own:
-                yield self._copies.fit_for(bundle, **values), bundle
+            yield from self._copies.fit_for(own, self._hyperparameters(group))
 
 
 def _named_weights(group: dict[str, Any]) -> dict[str, Tensor]:

@@ -17,28 +17,30 @@ def zeros(like: Tensor, *names: str) -> dict[str, Tensor]:
     return {name: torch.zeros_like(like) for name in names}
 
 
-def plus_scaled(x: Tensor, factor: Value, y: Tensor) -> Tensor:
+def plus_scaled(x: Tensor, factor: Value, y: Tensor, in_place: bool = False) -> Tensor:
     """x + factor·y, in one pass."""
-    return torch.addcmul(x, factor, y) if isinstance(factor, Tensor) else x.add(y, alpha=factor)
+    if isinstance(factor, Tensor):
+        return torch.addcmul(x, factor, y)
+    return x.add_(y, alpha=factor) if in_place else x.add(y, alpha=factor)
 
 
 def plus_ratio(x: Tensor, factor: Value, y: Tensor, z: Tensor, in_place: bool = False) -> Tensor:
     """x + factor·y/z, in one pass if the factor is a float."""
     if isinstance(factor, Tensor):
         return plus_scaled(x, factor, y / z)
-    return torch.addcdiv(x, y, z, value=factor, out=x if in_place else None)
+    return x.addcdiv_(y, z, value=factor) if in_place else x.addcdiv(y, z, value=factor)
 
 
 def ema(average: Tensor, x: Tensor, beta: Value, in_place: bool = False) -> Tensor:
     """β·average + (1 − β)·x."""
-    return torch.lerp(average, x, 1 - beta, out=average if in_place else None)
+    return average.lerp_(x, 1 - beta) if in_place else average.lerp(x, 1 - beta)
 
 
 def ema_of_square(average: Tensor, x: Tensor, beta: Value, in_place: bool = False) -> Tensor:
     """β·average + (1 − β)·x², with no temporary if β is a float."""
     if isinstance(beta, Tensor):
         return ema(average, x * x, beta)
-    return torch.mul(average, beta, out=average if in_place else None).addcmul_(x, x, value=1 - beta)
+    return (average.mul_(beta) if in_place else average * beta).addcmul_(x, x, value=1 - beta)
 
 
 def root(x: Tensor) -> Tensor:

@@ -177,8 +177,8 @@ class Rule(nn.Module):
     def replace(self, **values: Any) -> Self:
         """A view with other hyperparameters, which may be tensors [rows, 1]. Meta-parameters stay shared."""
         view = object.__new__(type(self))
-        view.__dict__.update(self.__dict__, learn=tuple(name for name in self.learn if name not in values))
-        view.__dict__.update(values)
+        learn = self.learn and tuple(name for name in self.learn if name not in values)
+        view.__dict__.update(self.__dict__, **{"learn": learn} | values)
         return view
 
     def current(self) -> Self:

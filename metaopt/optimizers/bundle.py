@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.utils._pytree import tree_map_only
 
 from metaopt.optimizees.layout import Layout
@@ -38,11 +39,17 @@ class Copies:
 
     def __init__(self, rule: Rule) -> None:
         self.rule, self.made = rule, dict[tuple[torch.device, torch.dtype], Rule]()
+        # A user's `update` may call its base class's, and then read the old weights.
+        self.in_place = type(rule).update.__module__.startswith("metaopt.")
 
-    def fit_for(self, bundle: "Bundle", **hyperparameters: Any) -> Rule:
-        if (kind := kind_of(bundle.weights[0])) not in self.made:
-            self.made[kind] = copy.deepcopy(self.rule).to(*kind)
-        return self.made[kind].replace(**hyperparameters)
+    def fit_for(self, some: list["Bundle"], hyperparameters: dict[str, Any]) -> Iterator[tuple[Rule, "Bundle"]]:
+        views = {}
+        for bundle in some:
+            if (kind := kind_of(bundle.weights[0])) not in self.made:
+                self.made[kind] = copy.deepcopy(self.rule).to(*kind)
+            if kind not in views:
+                views[kind] = self.made[kind].replace(**hyperparameters, in_place=self.in_place)
+            yield views[kind], bundle
 
 
 def bundles(named: Mapping[str, Tensor], scope: str) -> Iterator["Bundle"]:
@@ -71,13 +78,14 @@ class Bundle:
 
     def step(self, rule: Rule, filed: Filed, loss: Any, horizon: int | None) -> None:
         grads = [weight.grad for weight in self.weights]
-        present = [grad is not None for grad in grads]
-        if not any(present):
+        absent = [index for index, grad in enumerate(grads) if grad is None]
+        if len(absent) == len(grads):
             return
-        self.hide_solution(filed)
-        dense = [torch.zeros_like(w) if g is None else g.to_dense() for w, g in zip(self.weights, grads, strict=True)]
-        params, grad = self._flatten(self.weights), self._flatten(dense)
         entry = filed[self.weights[0]]
+        if "training_weights" in entry:
+            self.hide_solution(filed)
+        dense = [_dense(weight, grad) for weight, grad in zip(self.weights, grads, strict=True)]
+        params, grad = self._flatten(self.weights), self._flatten(dense)
         if not entry:
             size = self.layout.size
             count = round(size / SLICE) if self.scope == "coordinate" and params.is_cpu else 1
@@ -86,16 +94,17 @@ class Bundle:
             entry.update(width=width, slices=slices)
         loss = None if loss is None else torch.as_tensor(loss).to(params).reshape(1)
         hessian = (lambda: self._hessian(dense)) if any(g.requires_grad for g in dense) else None
-        rule = rule.replace(in_place=all(present))
+        rule, slices = rule.replace(in_place=False) if absent else rule, entry["slices"]
         parts = zip(_split(params, entry["width"]), _split(grad, entry["width"]), strict=True)
         for index, (part, part_grad) in enumerate(parts):
-            old = self._state(part, entry["slices"][index], horizon)
+            old = self._state(part, slices[index], horizon)
             new = rule.forward(old, part_grad, loss, hessian)
-            if not all(present) and rule.couples == "coordinate":
-                new = self._keep_absent(old, new, present)
-            entry["slices"][index] = _stored(new, part, part_grad)
-            part.copy_(new.params)
-        self._write(params, present)
+            if absent and rule.couples == "coordinate":
+                new = self._keep_absent(old, new, absent)
+            slices[index] = _stored(new, part, part_grad)
+            if new.params is not part:
+                part.copy_(new.params)
+        self._write(params, absent)
 
     def show_solution(self, rule: Rule, filed: Filed) -> None:
         entry = filed.get(self.weights[0])
@@ -117,18 +126,20 @@ class Bundle:
 
     def _flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         """One row; a view of a lone contiguous tensor."""
-        flat = tensors[0] if len(tensors) == 1 else torch.cat([x.flatten() for x in tensors])
-        return flat.reshape(1, -1).to(kind_of(self.weights[0])[1])
+        flat = (tensors[0] if len(tensors) == 1 else _flatten_dense_tensors(tensors)).reshape(1, -1)
+        _, dtype = kind_of(self.weights[0])
+        return flat if flat.dtype == dtype else flat.to(dtype)
 
-    def _write(self, params: Tensor, wanted: list[bool] | None = None) -> None:
+    def _write(self, params: Tensor, absent: Sequence[int] = ()) -> None:
         if params.data_ptr() != self.weights[0].data_ptr():
-            parts = params.view(-1).split_with_sizes(self.layout.sizes)
-            for index, (weight, part) in enumerate(zip(self.weights, parts, strict=True)):
-                if wanted is None or wanted[index]:
-                    weight.copy_(part.view_as(weight))
+            weights, parts = self.weights.copy(), list(_unflatten_dense_tensors(params.view(-1), self.weights))
+            for index in reversed(absent):
+                del weights[index], parts[index]
+            torch._foreach_copy_(weights, parts)
 
-    def _keep_absent(self, old: State, new: State, present: list[bool]) -> State:
+    def _keep_absent(self, old: State, new: State, absent: list[int]) -> State:
         """As in torch, a tensor without a gradient keeps its memory and its count of steps."""
+        present = [index not in absent for index in range(len(self.weights))]
         mask = torch.tensor(present).repeat_interleave(torch.tensor(self.layout.sizes)).to(old.params.device)
 
         def merge(after: Tensor, before: Tensor) -> Tensor:
@@ -145,6 +156,10 @@ class Bundle:
                 for entry in self._flatten(grads)[0]
             ]
         return torch.stack(lines, 1)
+
+
+def _dense(weight: Tensor, grad: Tensor | None) -> Tensor:
+    return torch.zeros_like(weight) if grad is None else grad if grad.layout is torch.strided else grad.to_dense()
 
 
 def _split(flat: Tensor, width: int) -> Sequence[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from metaopt.arguments import Decay, NonNegative
 from metaopt.optimizers.adam import Moments
-from metaopt.optimizers.arithmetic import filled, plus_scaled, root
+from metaopt.optimizers.arithmetic import filled, plus_ratio, root_plus
 from metaopt.optimizers.base import Memory, Now, rule
 
 
@@ -37,5 +37,6 @@ class RAdam(Moments):
         # Where the other branch is taken, harmless values keep NaN out of the derivative.
         seen, limit = seen.where(adaptive, 5), limit.where(adaptive, 5)
         rectifier = ((seen - 4) * (seen - 2) * limit / ((limit - 4) * (limit - 2) * seen) * gathered).sqrt()
-        direction = torch.where(adaptive, rectifier * m / (root(v) + self.eps), m)
-        return plus_scaled(now.params, -now.lr / filled(self.beta1, t), direction), {"m": m, "v": v}
+        size = torch.addcmul((~adaptive).to(v.dtype), adaptive / rectifier, root_plus(v, self.eps))
+        lr = now.lr / filled(self.beta1, now.plain_t)
+        return plus_ratio(now.params, -lr, m, size, self.in_place), {"m": m, "v": v}

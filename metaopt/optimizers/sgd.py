@@ -1,5 +1,6 @@
 """Gradient descent, plain and with momentum."""
 
+import torch
 from torch import Tensor
 
 from metaopt.arguments import Decay
@@ -16,7 +17,7 @@ class SGD(Rule):
     """
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
-        return plus_scaled(now.params, -now.lr, now.grad), memory
+        return plus_scaled(now.params, -now.lr, now.grad, self.in_place), memory
 
 
 @rule("momentum")
@@ -33,8 +34,12 @@ class Momentum(Rule):
         return zeros(params, "velocity")
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
-        velocity = plus_scaled(now.grad, self.momentum, memory["velocity"])
-        return plus_scaled(now.params, -now.lr, self.direction(now.grad, velocity)), {"velocity": velocity}
+        if self.in_place and not isinstance(self.momentum, Tensor):
+            velocity = torch.add(now.grad, memory["velocity"], alpha=self.momentum, out=memory["velocity"])
+        else:
+            velocity = plus_scaled(now.grad, self.momentum, memory["velocity"])
+        direction = self.direction(now.grad, velocity)
+        return plus_scaled(now.params, -now.lr, direction, self.in_place), {"velocity": velocity}
 
     def direction(self, grad: Tensor, velocity: Tensor) -> Tensor:
         return velocity

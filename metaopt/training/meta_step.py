@@ -28,7 +28,7 @@ class MetaStep:
         self.parameters = [x for _, x in named]
         of_start = {name: x for name, x in named if name.startswith("start.weights")}
         groups = ({name: x for name, x in named if name not in of_start}, 1.0), (of_start, start_rate)
-        self.bundles = [(bundle, factor) for members, factor in groups for bundle in bundles(members, rule.scope)]
+        self.groups = [(list(bundles(members, rule.scope)), factor) for members, factor in groups]
         self.numbered = [x for members, _ in groups for x in members.values()]  # As checkpoints number them.
         self.copies = Copies(rule.replace(decay="none"))
         self.filed: Filed = defaultdict(dict)
@@ -48,8 +48,9 @@ class MetaStep:
             for parameter, grad in zip(self.parameters, gradient.values, strict=True):
                 parameter.grad = grad
             with torch.no_grad():
-                for bundle, factor in self.bundles:
-                    bundle.step(self.copies.fit_for(bundle, lr=self.rate * factor), self.filed, None, None)
+                for group, factor in self.groups:
+                    for rule, bundle in self.copies.fit_for(group, {"lr": self.rate * factor}):
+                        bundle.step(rule, self.filed, None, None)
         return loss, norm
 
     def state(self) -> dict[str, Any]:

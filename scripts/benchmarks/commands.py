@@ -113,7 +113,7 @@ def _logging(device: torch.device) -> Work:
     return work
 
 
-def _port_until_its_best(device: torch.device) -> Work:
+def _port_until_its_best(record: Path, device: torch.device) -> Work:
     """The compiled port trains, and is validated as `train` validates. That is not counted in its time."""
     lstm = MetaUpdate().lstm(True, device)
     update, method = MetaUpdate().updates(lstm, device), Method(CoordinatewiseLSTM(scale=0.01))
@@ -133,18 +133,18 @@ def _port_until_its_best(device: torch.device) -> Work:
             seconds += sum(measure(update, device).seconds for _ in range(50))
             curve.append((validation(), seconds))
         best, seconds = min(curve)
-        Path(SCRATCH.name, "best").write_text(str(best))
+        record.write_text(str(best))
         print(f"The port's best validation loss is {best:.4f}.", file=sys.stderr)
         return Measured(seconds)
 
     return work
 
 
-def _recipe_until_the_ports_best(device: torch.device) -> Work:
+def _recipe_until_the_ports_best(record: Path, device: torch.device) -> Work:
     """Our own validations are counted."""
 
     def work() -> Measured:
-        folder, best = _fresh_folder(), float(Path(SCRATCH.name, "best").read_text())
+        folder, best = _fresh_folder(), float(record.read_text())
         line = "train task=mnist logger=none evaluation.tasks=0 trainer.validate_every=250"
         gigabytes = _python("-m", "metaopt", *_arguments(line, device, folder)).gigabytes
         logged = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
@@ -192,5 +192,6 @@ def races() -> Iterator[Race]:
     ):
         line = f"train task=mnist trainer.unroll=20 {BARE} {line}"
         yield _alone(f"memory/{name}", f"MNIST at unroll 20, {size}", partial(_command, line), target)
-    size, port = f"MNIST, until the port's best of {PORT_MINUTES} minutes", {"compiled": _port_until_its_best}
-    yield Race("long/recipe", size, _recipe_until_the_ports_best, port, speed_up(10), once=True)
+    size, record = f"MNIST, until the port's best of {PORT_MINUTES} minutes", Path(SCRATCH.name, "best")
+    ours, port = partial(_recipe_until_the_ports_best, record), partial(_port_until_its_best, record)
+    yield Race("long/recipe", size, ours, {"compiled": port}, speed_up(10), once=True)

@@ -8,8 +8,9 @@ from racing import Work
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
+from metaopt import TorchOptimizer
 from metaopt.optimizees import MLP
-from metaopt.optimizers import Adam
+from metaopt.optimizers import Adam, Rule
 from metaopt.tasks import MNIST, Task
 from metaopt.tasks.solver import Solver
 from metaopt.training import Estimator, Trainer
@@ -40,8 +41,8 @@ def cifar_resnet18() -> nn.Module:
 
 
 MODELS: dict[str, tuple[str, Model]] = {
-    "small": ("MLP 784-20-10", lambda: MLP((784,), 10)),
-    "usual": ("MLP 784-512-512-10", lambda: MLP((784,), 10, width=512, depth=2)),
+    "small": ("MLP 784-20-10", partial(MLP, (784,), 10)),
+    "usual": ("MLP 784-512-512-10", partial(MLP, (784,), 10, width=512, depth=2)),
     "tenfold": ("ResNet-18", cifar_resnet18),
 }
 
@@ -51,6 +52,10 @@ def optimizer_step(model: Model, optimizer: Callable[..., torch.optim.Optimizer]
     for _, weight in named:
         weight.grad = torch.randn_like(weight)
     return optimizer(named).step
+
+
+def rule_step(model: Model, rule: Callable[[], Rule], device: torch.device) -> Work:
+    return optimizer_step(model, partial(TorchOptimizer, rule=rule()), device)
 
 
 def meta_update(task: Task, model: Solver, estimator: Estimator | None = None, **trainer: int) -> Work:

@@ -5,12 +5,12 @@ from functools import partial
 
 import ports
 import torch
-from fixtures import MODELS, WIDTHS, flat_mnist, mnist, mnist_size, optimizer_step
+from fixtures import MODELS, WIDTHS, flat_mnist, mnist, mnist_size, optimizer_step, rule_step
 from racing import Race, Work, speed_up
 from torch import Tensor
 from torch.nn import functional
 
-from metaopt import TorchOptimizer, optimizers
+from metaopt import optimizers
 from metaopt.tasks import Quadratics, Task
 from metaopt.training import Exam, Method, Start, Trainer, Truncated
 
@@ -33,7 +33,9 @@ TUNED = "sgd", "nesterov", "rmsprop", "adam"
 GRID = [partial(IN_TORCH[name], lr=rate) for name in TUNED for rate in RATES]
 
 
-def _tuning(task: Task, problems: int) -> Work:
+def _tuning(task_on: Callable[[torch.device], Task], problems: int, device: torch.device) -> Work:
+    task = task_on(device)
+
     def work() -> None:
         for name in TUNED:
             method = Method(optimizers.RULES[name]())
@@ -87,7 +89,7 @@ def _tunings() -> Iterator[Race]:
         yield Race(
             f"tuning/quadratics/{size}",
             f"{count} quadratic{'s' * (count > 1)}",
-            lambda device, count=count: _tuning(Quadratics().to(device), count),
+            partial(_tuning, Quadratics().to, count),
             {"torch.optim": partial(loop_on_quadratics, GRID, count)},
             speed_up(20 if size == "usual" else 2),
             gpu_warm_up=1,
@@ -96,7 +98,7 @@ def _tunings() -> Iterator[Race]:
         yield Race(
             f"tuning/mnist/{size}",
             mnist_size(width),
-            lambda device, width=width: _tuning(mnist(width, device), 1),
+            partial(_tuning, partial(mnist, width), 1),
             {"torch.optim": partial(loop_on_mnist, GRID, width)},
             speed_up(3 if size == "usual" else 2),
             gpu_warm_up=1,
@@ -142,7 +144,7 @@ def _with_torchopt(width: int, device: torch.device) -> Work:
 
 def _step(name: str, size: str) -> Race:
     text, model = MODELS[size]
-    ours = partial(optimizer_step, model, lambda named: TorchOptimizer(named, optimizers.RULES[name]()))
+    ours = partial(rule_step, model, optimizers.RULES[name])
     peer = partial(optimizer_step, model, IN_TORCH[name])
     return Race(f"step/{name}/{size}", text, ours, {"torch.optim": peer}, speed_up(1 / 1.2, "within 1.2x"))
 

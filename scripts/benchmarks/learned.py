@@ -7,12 +7,12 @@ from functools import partial
 import ports
 import torch
 from arithmetic import at_peak
-from fixtures import MODELS, WIDTHS, Model, cifar_resnet18, flat_mnist, meta_update, mnist, mnist_size, optimizer_step
+from fixtures import MODELS, WIDTHS, Model, cifar_resnet18, flat_mnist, meta_update, mnist, mnist_size, rule_step
 from racing import TWICE, Contestant, Race, Target, Work, speed_up
 from torch import nn
 from torch.nn import functional
 
-from metaopt import TorchOptimizer, backend
+from metaopt import backend
 from metaopt.kernels.allocator import keep_large_blocks
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizers import CoordinatewiseLSTM, Memory, Muon, Now, PerParameterMLP, RNNprop
@@ -117,12 +117,8 @@ class _CompiledMLP(PerParameterMLP):
 _compiled_update = torch.compile(PerParameterMLP.update, dynamic=False)
 
 
-def _step(model: Model, rule: Callable[[], torch.nn.Module], device: torch.device) -> Work:
-    return optimizer_step(model, partial(TorchOptimizer, rule=rule()), device)
-
-
-def _defined_step(model: Model, kind: type[PerParameterMLP], device: torch.device) -> Work:
-    return backend("reference")(_step(model, kind, device))
+def _defined_step(model: Model, compiled: bool, device: torch.device) -> Work:
+    return backend("reference")(rule_step(model, _CompiledMLP if compiled else PerParameterMLP, device))
 
 
 def _forward_and_back(device: torch.device) -> Work:
@@ -135,19 +131,15 @@ def _steps() -> Iterator[Race]:
     for size in "small", "usual":
         text, model = MODELS[size]
         peers = _plain_and_compiled(partial(_ported_lstm_step, model))
-        yield Race(f"step/lstm/{size}", text, partial(_step, model, CoordinatewiseLSTM), peers)
+        yield Race(f"step/lstm/{size}", text, partial(rule_step, model, CoordinatewiseLSTM), peers)
     for size, (text, model) in MODELS.items():
-        peers = _plain_and_compiled(
-            lambda compiled, device, model=model: _defined_step(
-                model, _CompiledMLP if compiled else PerParameterMLP, device
-            )
-        )
-        yield Race(f"step/mlp/{size}", text, ours := partial(_step, model, PerParameterMLP), peers)
+        peers = _plain_and_compiled(partial(_defined_step, model))
+        yield Race(f"step/mlp/{size}", text, ours := partial(rule_step, model, PerParameterMLP), peers)
     yield Race("step/mlp/eager", text, ours, {"plain": peers["plain"]}, speed_up(8))
     share = speed_up(4, "adds under 25%")
     yield Race("step/mlp/share", text, ours, {"forward and back on 64 images": _forward_and_back}, share)
-    ours = partial(_step, model, partial(PerParameterMLP, output="orthogonalised"))
-    yield Race("step/mlp/orthogonalised", text, ours, {"metaopt's Muon": partial(_step, model, Muon)}, None)
+    ours = partial(rule_step, model, partial(PerParameterMLP, output="orthogonalised"))
+    yield Race("step/mlp/orthogonalised", text, ours, {"metaopt's Muon": partial(rule_step, model, Muon)}, None)
 
 
 def races() -> list[Race]:

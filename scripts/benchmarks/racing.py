@@ -76,7 +76,8 @@ def _summary(turns: list[Measured]) -> Measured:
 
 class _Lane:
     def __init__(self, stack: ExitStack, contestant: Contestant, device: torch.device, warm_up: int) -> None:
-        context = multiprocessing.get_context("fork")  # The parent has imported everything, and computed nothing.
+        # A fork is quick, and the parent has computed nothing. But any import may have asked CUDA, which forbids one.
+        context = multiprocessing.get_context("fork" if device.type == "cpu" else "spawn")
         self.pipe, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, contestant, device, warm_up))
         process.start()
