@@ -56,8 +56,8 @@ def check(kernel: ModuleType, device: torch.device, width: int, outputs: int, ro
     network = Network(*(draw(2, units, inputs + 1) / inputs**0.5 for inputs, units in sizes))
     expected = features_plain.step(matrix, network)
     for in_place in False, True:
-        got = fused_step(kernel, *tree_map(lambda x: x.to(device, torch.float32), (matrix, network)), in_place)
-        check_close(got, expected)
+        sent_matrix, sent_network = tree_map(lambda x: x.to(device, torch.float32), (matrix, network))
+        check_close(fused_step(kernel, sent_matrix, sent_network, in_place), expected)
 
 
 def fused_step(kernel: ModuleType, matrix: Matrix, network: Network, in_place: bool = False) -> tuple[Tensor, Tensor]:
