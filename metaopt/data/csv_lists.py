@@ -2,18 +2,61 @@
 
 import csv
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import PureWindowsPath
 
-from metaopt.data.sources import Source
+from metaopt.data.sources import Source, topmost
 from metaopt.errors import UserError
 
 _COLUMNS = ("filename", "label")
+_SYNONYMS = {  # In order of preference.
+    "filename": ("filepath", "path", "file", "imagepath", "imagename", "image", "imageid", "id"),
+    "label": ("labels", "class", "classname", "category", "target"),
+}
 _SEPARATORS = ",;\t| "
 
 
-def read_labels(table: Source) -> dict[str, str]:
-    """Maps each file name to its label, both in lower case."""
-    labels: dict[str, str] = {}
+def listed_images(tables: Mapping[str, Source], files: list[Source], advice: str) -> dict[str, dict[str, list[Source]]]:
+    """For each table, its images by label. A name may lack its folders or its suffix."""
+    by_name = defaultdict(list)
+    for file in files:
+        if file.is_image:
+            for name in (whole := _plain(file.name)), whole.rpartition(".")[0]:
+                by_name[name].append(file)
+
+    def classes(table: Source) -> dict[str, list[Source]]:
+        found, seen = defaultdict(list), set()
+        for filename, label, where in sorted(_labelled(table), key=lambda row: row[:2]):
+            path = PureWindowsPath(filename)  # Takes either kind of slash.
+            if not (copies := by_name.get(path.name)):
+                raise UserError(f"{table.location} lists {filename}, which is not in the data set's folder. {advice}")
+            file = copies[0] if len(copies) == 1 else _best_fit(copies, path, label)
+            if file.parts in seen:
+                raise UserError(f"{where}: {filename} is listed twice. Remove one of the rows.")
+            seen.add(file.parts)
+            found[label].append(file)
+        return found
+
+    return {key: classes(table) for key, table in tables.items()}
+
+
+def _best_fit(copies: list[Source], path: PureWindowsPath, label: str) -> Source:
+    """Of files with one name, the one whose folders agree longest with the listed path, or else with the label."""
+
+    def fit(file: Source) -> tuple[int, bool]:
+        folders = [_plain(part) for part in reversed(file.parts[:-1])]
+        agree = [a == b for a, b in zip(folders, reversed(path.parts[:-1]), strict=False)]
+        return [*agree, False].index(False), label in folders
+
+    best = max(map(fit, copies))
+    return topmost([file for file in copies if fit(file) == best])
+
+
+def _labelled(table: Source) -> list[tuple[str, str, str]]:
+    """Each row's file name and label, both in lower case, and its place."""
+    labels = []
     for line, filename, label in _rows(table):
         where = f"{table.location}, line {line}"
         if not filename or not label or _is_cut_off(label, filename):
@@ -21,9 +64,7 @@ def read_labels(table: Source) -> dict[str, str]:
                 f"{where}: the row is incomplete (filename {filename!r}, label {label!r}). "
                 "Complete or remove it; if the file is cut off, fetch it again."
             )
-        if filename in labels:
-            raise UserError(f"{where}: {filename} is listed twice. Remove one of the rows.")
-        labels[filename] = label
+        labels.append((filename, label, where))
     if not labels:
         raise table.unreadable("it lists no images")
     return labels
@@ -62,8 +103,17 @@ def _find_header(lines: list[str], table: Source) -> tuple[int, str, list[str]]:
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    return [cell.strip().lower() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    return [_plain(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
 def _column_names(cells: list[str]) -> list[str]:
-    return [re.sub(r"[\W_]", "", cell) for cell in cells]
+    names = [re.sub(r"[\W_]", "", cell) for cell in cells]
+    for column, synonyms in _SYNONYMS.items():
+        if found := [name for name in (column, *synonyms) if name in names]:
+            names[names.index(found[0])] = column
+    return names
+
+
+def _plain(text: str) -> str:
+    """One form for the letter cases, spaces and accents that look alike."""
+    return " ".join(unicodedata.normalize("NFC", text).lower().split())

@@ -35,6 +35,8 @@ class ImageFormat:
         with file.open() as stream:
             try:
                 image = Image.open(stream, formats=_FORMATS)
+                if image.mode == "F" and (0 < (top := np.asarray(image).max()) <= 1 or top > 255):
+                    raise UserError(f"{file.location} holds floats up to {top:g}, not 0 to 255. Save it with 8 bits.")
                 ImageOps.exif_transpose(image, in_place=True)
                 return self.fit(_on_white(_eight_bit(image)))
             except Image.DecompressionBombError as error:

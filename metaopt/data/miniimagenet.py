@@ -1,18 +1,16 @@
 """miniImageNet (Vinyals et al., 2016; split by Ravi and Larochelle, 2017), in the layouts that circulate."""
 
-from collections import defaultdict
-from collections.abc import Mapping
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from metaopt.data.cache import Classes, ClassImages, cached, decoders, warn_if_unusual
-from metaopt.data.csv_lists import read_labels
+from metaopt.data.csv_lists import listed_images
 from metaopt.data.images import ImageFormat
 from metaopt.data.pickles import read_pickled_classes
-from metaopt.data.sources import IMAGE_SUFFIXES, Folder, Source, find_folder, topmost
+from metaopt.data.sources import IMAGE_SUFFIXES, Folder, Source, find_folder
 from metaopt.data.splits import class_folders, missing_splits, split_files
 from metaopt.errors import UserError
 
@@ -54,25 +52,10 @@ def plan(root: Path, image_format: ImageFormat, files: list[Source]) -> dict[str
         return {split: _unpickled(file, image_format) for split, file in pickles.items()}
     tables = split_files(files, ".csv")
     if not missing_splits(tables):
-        by_name = defaultdict(list)
-        for file in files:
-            by_name[file.name].append(file)
-        return decoders({split: _listed(table, by_name, root) for split, table in tables.items()}, image_format)
+        advice = "Add the missing images. Their names are not ImageNet's own, so they must come with the CSVs."
+        return decoders(listed_images(tables, files, f"{advice} {_LAYOUTS}"), image_format)
     missing = missing_splits(max(folders.keys(), pickles.keys(), tables.keys(), key=len))
     raise UserError(f"{root} has no miniImageNet files for {missing}. {_LAYOUTS}")
-
-
-def _listed(table: Source, by_name: Mapping[str, list[Source]], root: Path) -> dict[str, list[Source]]:
-    classes = defaultdict(list)
-    for filename, label in sorted(read_labels(table).items()):
-        copies = by_name.get(PureWindowsPath(filename).name)  # Takes either kind of slash.
-        if not copies:
-            raise UserError(
-                f"{table.location} lists {filename}, which is not in {root} or its zips. Add the missing images. "
-                f"Their names are not ImageNet's own, so they must come with the CSVs. {_LAYOUTS}"
-            )
-        classes[label].append(topmost(copies))
-    return classes
 
 
 def _unpickled(file: Source, image_format: ImageFormat) -> Classes:

@@ -1,3 +1,5 @@
+import logging
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
@@ -130,3 +132,60 @@ def test_bad_input_is_explained(root, paint, paths, options, message):
 def test_a_missing_root_is_explained(root):
     with pytest.raises(UserError, match=r"absent is not a folder\. Set task\.root"):
         load_all(root / "absent")
+
+
+def shades(root):
+    """Each split's classes, with the shade of each image."""
+    splits = load_image_folder(root, size=1, channels=1)
+    return {
+        name: dict(zip(x.names, map(list, np.split(x.images.flatten(), np.cumsum(x.counts))), strict=False))
+        for name, x in splits.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("path", "header", "row"),
+    [
+        ("archive/data/{split}/{label}/{n}.png", None, None),
+        ("images/{label}{n}.png", "filename,label", "{label}{n}.png,{label}"),
+        ("{split}/{label} {n}.png", "id;Class Name", "{label}\xa0{n};{label}"),
+        ("images/{label}/{n}.png", "id,path,category", "0,C:\\data\\{label}\\{n}.png,{label}"),
+        ("images/{label}/{n}.png", "label,image", "{label},{n}.png"),
+    ],
+)
+def test_other_layouts_load_like_split_folders(root, paint, path, header, row):
+    expected = {"train": {"a": [1, 2], "é": [3, 4]}, "validation": {"c": [5, 6]}, "test": {"d": [7, 8]}}
+    for split, classes in expected.items():
+        lines = [header]
+        for label, values in classes.items():
+            for n, value in enumerate(values):
+                paint(root / path.format(split=split, label=label.replace("é", "e\u0301"), n=n), (value,) * 3)
+                lines.append(row and row.format(label=label, n=n))
+        if header:
+            (root / f"{split}.csv").write_text("\n".join(lines), encoding="utf-8")
+    assert shades(root) == expected
+
+
+def test_one_csv_is_divided_like_class_folders_and_yields_to_them(root, paint):
+    for n in range(10):
+        paint(root / "flat" / f"{n}.png", (n,) * 3)
+        paint(root / "folders" / f"c{n}" / "1.png", (n,) * 3)
+    (root / "flat" / "labels.csv").write_text("file,class\n" + "".join(f"{n}.png,c{n}\n" for n in range(10)))
+    (root / "folders" / "notes.csv").write_text("who,when")
+    assert shades(root / "flat") == shades(root / "folders")
+
+
+def test_validation_classes_come_from_training_if_there_are_none(root, paint):
+    for path in [*(f"train/{n}" for n in range(5)), "test/5"]:
+        paint(root / path / "1.png", "red")
+    splits = shades(root)
+    assert list(map(len, splits.values())) == [4, 1, 1] and list(splits["test"]) == ["5"]
+
+
+def test_images_that_would_be_lost_or_black_are_named(root, paint, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("metaopt"), "propagate", True)
+    paint(root / "cat" / "1.tif", Image.new("F", (2, 2), 0.5), format="TIFF")
+    (root / "cat" / "2.HEIC").touch()
+    with pytest.raises(UserError, match=r"1\.tif holds floats up to 0\.5"):
+        load_all(root)
+    assert "2.HEIC are skipped" in caplog.text
