@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TINY = (
     "trainer.updates=2 trainer.validation_tasks=1 evaluation.steps=3 evaluation.tasks=2 evaluation.tuning_tasks=1 "
-    "device=cpu logger=none"
+    "evaluation.baselines=[sgd] device=cpu logger=none"
 )
 # A command that has one of these needs real data, an extra, a placeholder filled in, or minutes.
 COSTLY = re.compile(r"omniglot|imagenet|hydra/|RUN\b|outputs/search|paper=\w+ budget=")
@@ -31,12 +31,13 @@ def commands(script):
 def test_a_page_runs_from_top_to_bottom(name, metaopt, write_digits, monkeypatch, tmp_path):
     write_digits(tmp_path / "data")
     monkeypatch.setenv("METAOPT_DATA", str(tmp_path / "data"))
+    monkeypatch.setattr("metaopt.reporting.plots.render", lambda folder: {})  # They cost more than the runs.
     for language, code in blocks(ROOT / f"docs/{name}.md"):
         if language == "yaml":  # Its first line names the file.
             Path(code.splitlines()[0].removeprefix("# ")).write_text(code)
         elif language == "python":
             exec(code, {})
-        for words in commands(code) if language == "sh" else ():
+        for words in commands(re.sub(r"seed=0[,\d]+", "seed=0", code)) if language == "sh" else ():
             if not COSTLY.search(shlex.join(words)):
                 metaopt("", *words, *([] if words[0] == "report" else TINY.split()))
     assert any(Path("outputs").rglob("result.json"))
