@@ -7,46 +7,27 @@ second plane with their derivatives along the direction (Pearlmutter 1994). Stac
 import math
 from typing import Any
 
-import numba
 import numpy as np
 from numba import prange
 from torch import Tensor
 
 from metaopt.kernels import simd
 from metaopt.kernels.mlp import ACTIVATIONS
-from metaopt.kernels.simd import HALF, Array, Vector, compiled, inlined, load_half_at, multiply_add, parallel, store_at
+from metaopt.kernels.simd import HALF, Array, compiled, inlined, parallel
+from metaopt.kernels.simd_blocks import product, transpose_block
 
 _SIGMOID, _TANH = 0, 1
 _ZERO: Any = np.float32(0)  # A plain number would make numba compute in float64.
 _ONE: Any = np.float32(1)
-_allocating = numba.njit(error_model="numpy")
-
-
-@inlined
-def _four_rows(matrix: Array, rows: tuple[int, ...], column: int) -> tuple[Vector, ...]:
-    width = matrix.shape[1]
-    first, second = load_half_at(matrix, rows[0] * width + column), load_half_at(matrix, rows[1] * width + column)
-    return first, second, load_half_at(matrix, rows[2] * width + column), load_half_at(matrix, rows[3] * width + column)
 
 
 @compiled
 def _add_product(a: Array, across: int, along: int, b: Array, out: Array) -> None:
-    """out[i, j] += Σ_k a[i·across + k·along]·b[k, j]. A block that runs past an edge repeats the last row or vector."""
-    last, columns = len(out) - 1, out.shape[1]
-    for row in range(0, len(out), 4):
-        rows = row, min(row + 1, last), min(row + 2, last), min(row + 3, last)
-        a0, a1, a2, a3 = a[rows[0] * across :], a[rows[1] * across :], a[rows[2] * across :], a[rows[3] * across :]
-        for first in range(0, columns - HALF + 1, 2 * HALF):
-            second = first + HALF if first + 2 * HALF <= columns else first
-            left, right = _four_rows(out, rows, first), _four_rows(out, rows, second)
-            for k in range(len(b)):
-                at = np.uint64(k * along)  # Unsigned, to spare numba's check for negative indices.
-                factors = a0[at], a1[at], a2[at], a3[at]
-                left = multiply_add(left, factors, load_half_at(b, k * columns + first))
-                right = multiply_add(right, factors, load_half_at(b, k * columns + second))
-            for n in range(4):
-                store_at(out, rows[n] * columns + first, left[n])
-                store_at(out, rows[n] * columns + second, right[n])
+    """out[i, j] += Σ_k a[i·across + k·along]·b[k, j]."""
+    columns = out.shape[1]
+    for first in range(0, columns - HALF + 1, 2 * HALF):
+        gap = HALF if first + 2 * HALF <= columns else 0  # A lone half vector is done twice over.
+        product((a, 0, across, along), len(out), len(b), (b, first, gap, columns), (out, first, columns, gap), True)
     for row in range(len(out)):
         for column in range(columns - columns % HALF, columns):
             total = _ZERO
@@ -55,17 +36,20 @@ def _add_product(a: Array, across: int, along: int, b: Array, out: Array) -> Non
             out[row, column] += total
 
 
-@_allocating
+@simd.allocating
 def _transposed(stack: Array) -> Array:
     planes, rows, columns = stack.shape
     out = simd.aligned((planes, columns, rows))
     for plane in range(planes):
-        for first in range(0, rows, 16):  # A cache line of the result at a time.
-            source = stack[plane, first : first + 16]
-            for column in range(columns):
-                target = out[plane, column, first:]
-                for row in range(len(source)):
-                    target[row] = source[row, column]
+        if min(rows, columns) < HALF:
+            for row in range(rows):
+                for column in range(columns):
+                    out[plane, column, row] = stack[plane, row, column]
+            continue
+        for top in range(0, rows, HALF):
+            for left in range(0, columns, HALF):
+                i, j = min(top, rows - HALF), min(left, columns - HALF)  # The last blocks overlap the ones before.
+                transpose_block((stack[plane], i * columns + j, columns, 0), (out[plane], j * rows + i, rows, 0))
     return out
 
 
@@ -134,7 +118,7 @@ def _cross_entropy(logits: Array, labels: Array) -> float:
     return loss / batch
 
 
-@_allocating
+@simd.allocating
 def _row(
     weights: Array, sizes: Array, activation: int, images: Array, inputs: Array, labels: Array, out: Array
 ) -> float:

@@ -76,22 +76,25 @@ class _Emitter:
 
 def _product_block(rows: int) -> Any:
     @intrinsic
-    def block(_: Any, a: Any, b: Any, depth: Any, out: Any) -> Any:
+    def block(_: Any, a: Any, b: Any, depth: Any, out: Any, add: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             code = _Emitter(context, builder)
             left, right, result = (code.pointers(signature.args[n], args[n]) for n in (0, 1, 3))
             sums = [code.sums(2) for _ in range(rows)]
+            places = [(sums[i][half], result(i, args[2].type(half))) for i in range(rows) for half in range(2)]
+            with builder.if_then(args[4]):
+                for total, place in places:
+                    builder.store(code.load(place), total)
             with cgutils.for_range(builder, args[2]) as loop:
                 halves = [code.load(right(half, loop.index)) for half in range(2)]
                 for i in range(rows):
                     factor = code.broadcast(left(i, loop.index))
                     for total, half in zip(sums[i], halves, strict=True):
                         code.multiply_add(total, factor, half)
-            for i in range(rows):
-                for half, total in enumerate(sums[i]):
-                    code.store(result(i, args[2].type(half)), builder.load(total))
+            for total, place in places:
+                code.store(place, builder.load(total))
 
-        return types.void(a, b, types.intp, out), emit
+        return types.void(a, b, types.intp, out, types.boolean), emit
 
     return block
 
@@ -100,26 +103,26 @@ _tall_block, _short_block, _one_row = map(_product_block, (TALL, 4, 1))
 
 
 @compiled
-def product(a: Operand, rows: int, depth: int, b: Operand, out: Operand) -> None:
-    """out[i, j] = Σ_k a[i, k]·b[j, k] for two j, where the elements of `b` and `out` are half vectors."""
+def product(a: Operand, rows: int, depth: int, b: Operand, out: Operand, add: bool) -> None:
+    """Sets out[i, j] to Σ_k a[i, k]·b[j, k] for two j, or adds that. Elements of `b` and `out` are half vectors."""
     done = 0
     while done < rows:
-        size = TALL if rows - done >= TALL else 4 if rows >= 4 else 1
-        top = min(done, rows - size)  # The last block may overlap the one before.
+        size = TALL if rows - done >= TALL else 4 if rows - add * done >= 4 else 1
+        top = min(done, rows - size)  # A last block that does not add may overlap the one before.
         left, result = (a[0], a[1] + top * a[2], a[2], a[3]), (out[0], out[1] + top * out[2], out[2], out[3])
         if size == TALL:
-            _tall_block(left, b, depth, result)
+            _tall_block(left, b, depth, result, add)
         elif size == 4:
-            _short_block(left, b, depth, result)
+            _short_block(left, b, depth, result, add)
         else:
-            _one_row(left, b, depth, result)
+            _one_row(left, b, depth, result, add)
         done += size
 
 
 @inlined
 def times_rows(a: Operand, rows: int, depth: int, source: Array, first: int, target: Array, top: int) -> None:
     """`product` on rows of lanes: target[top + i] = Σ_k a[i, k]·source[first + k]."""
-    product(a, rows, depth, (source, first * LANES, HALF, LANES), (target, top * LANES, LANES, HALF))
+    product(a, rows, depth, (source, first * LANES, HALF, LANES), (target, top * LANES, LANES, HALF), False)
 
 
 @intrinsic
@@ -143,3 +146,21 @@ def add_lane_sums(_: Any, a: Any, b: Any, depth: Any, out: Any, at: Any) -> Any:
             code.store(pointer, builder.fadd(code.load(pointer), vector))
 
     return types.void(a, b, types.intp, out, types.intp), emit
+
+
+@intrinsic
+def transpose_block(_: Any, source: Any, target: Any) -> Any:
+    """Transposes HALF × HALF numbers, whose rows are the operands' elements [i, 0]."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        code, zero = _Emitter(context, builder), context.get_constant(types.intp, 0)
+        old, new = (code.pointers(signature.args[n], args[n]) for n in (0, 1))
+        rows = [code.load(old(i, zero)) for i in range(HALF)]
+        woven = [lane // 2 + lane % 2 * HALF for lane in range(2 * HALF)]
+        for _ in range(HALF.bit_length() - 1):
+            pairs = zip(rows[: HALF // 2], rows[HALF // 2 :], strict=True)
+            rows = [code.shuffle(x, y, lanes) for x, y in pairs for lanes in (woven[:HALF], woven[HALF:])]
+        for i, row in enumerate(rows):
+            code.store(new(i, zero), row)
+
+    return types.void(source, target), emit

@@ -13,7 +13,7 @@ from metaopt.optimizees.optimizee import Buffers
 from metaopt.optimizees.rows import for_rows
 from metaopt.tasks.supervised import Labelled, Supervised
 
-_MOST_FUSED_WEIGHTS = 2**16  # Beyond this, a library's threaded matrix products win.
+_MOST_FUSED_WEIGHTS = 2**18  # Beyond this, a library's threaded matrix products win.
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
