@@ -1,5 +1,6 @@
 """N-way K-shot episodes."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -100,9 +101,10 @@ class Episodes(Classification):
 
     @property
     def rows_at_once(self) -> int:
+        examples = self.size.ways * max(self.train_size[1:])
         if not self.convolutional:
-            return super().rows_at_once
-        pixels = self.size.ways * max(self.train_size[1:]) * self.input_shape[-1] * self.input_shape[-2]
+            return max(1, min(super().rows_at_once, self.room.activations // (examples * self.optimizee.activations)))
+        pixels = examples * math.prod(self.input_shape[-2:])
         return max(1, _PIXELS_AT_ONCE * (1 if self.device.type == "cpu" else 4) // pixels)
 
     @property

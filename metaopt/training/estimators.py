@@ -12,6 +12,7 @@ from torch import Tensor
 from metaopt.arguments import NonNegative, checked
 from metaopt.errors import UserError
 from metaopt.tasks.base import Problems, Task
+from metaopt.training.callbacks import watched
 from metaopt.training.method import Method
 from metaopt.training.unroll import Run, unroll
 
@@ -86,7 +87,8 @@ class Truncated(Estimator):
 
     def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
         weights, terms = window_weights(self.weights, run.step, steps), {}
-        rule = method.rule.replace(one_way=torch.is_grad_enabled())
+        # A callback may keep the states that it is shown.
+        rule = method.rule.replace(one_way=True) if torch.is_grad_enabled() and not watched() else method.rule
         for step in unroll(task, rule, run, steps, self.second_order):
             if self.objective == "train" and run.step in weights:  # This step has just measured the one before.
                 terms[run.step] = step.params, step.loss.detach(), step.grad.detach()
