@@ -16,6 +16,7 @@ from metaopt.optimizers.base import Memory, Now, Rule, Scope, rule
 from metaopt.optimizers.muon import orthogonalise
 
 _DECAYS = 0.9, 0.99, 0.999, 0.999, 0.9, 0.99, 0.999  # Of g, of g², and of g² over rows and columns.
+_NO_GRADIENT = 1e-24  # Below this mean square, the derivative of its inverse root overflows float32.
 _TIME_SCALES = 1, 3, 10, 30, 100, 300, 1_000, 3_000, 10_000, 30_000, 100_000
 
 
@@ -84,7 +85,8 @@ class PerParameterMLP(Rule):
             params, grad = (x.reshape(count, *_as_matrix(shape)) for x in flat)
             squares = grad.square()
             lines = memory[f"{index}/lines"].lerp(torch.cat([squares.mean(2), squares.mean(1)], 1)[:, None], of_lines)
-            mean_square = lines[:, -1].mean(1) + 1e-30
+            mean_square = lines[:, -1].mean(1)
+            mean_square = mean_square.where(mean_square > _NO_GRADIENT, 1)
             by_line = (lines / mean_square[:, None, None]).split(list(grad.shape[1:]), 2)
             matrix = Matrix(params, grad, memory[f"{index}/moments"], of_moments, mean_square.rsqrt(), *by_line)
             outputs, new[f"{index}/moments"] = features.step(matrix, network, self.in_place)
@@ -109,8 +111,8 @@ class PerParameterMLP(Rule):
         return Network(torch.cat([first, first * self.flips], 1), second, head)
 
     def _step(self, outputs: Tensor, squares: Tensor, is_vector: bool) -> Tensor:
-        """A tensor that has never had a gradient stays where it is."""
-        d, size = outputs[:, 0], squares.amax(1).sign()[:, None, None]
+        """A tensor that has had no gradient of late stays where it is."""
+        d, size = outputs[:, 0], (squares.amax(1) > _NO_GRADIENT).to(squares.dtype)[:, None, None]
         if self.output == "plain":
             return d * (1e-3 * outputs[:, 1]).exp() * size
         if self.output == "orthogonalised" and not is_vector:

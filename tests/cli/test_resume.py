@@ -109,7 +109,7 @@ def test_a_full_disk_damages_nothing(interrupted, trained, metaopt, on_row, numb
 def test_a_clashing_resume_changes_nothing(interrupted, quadratics, metaopt, contents):
     before = contents(RUN)
     assert "ran with trainer.unroll=2, and now it is 3" in metaopt("train resume=run trainer.unroll=3", status=2).err
-    assert "a run of `metaopt train`" in metaopt("evaluate resume=run", status=2).err
+    assert "made by `metaopt train`" in metaopt("evaluate resume=run", status=2).err
     assert "resume=run" in metaopt(f"train {quadratics} run_dir=run", status=2).err
     with FileLock(RUN / ".lock"):
         assert "Another process" in metaopt("train resume=run", status=2).err

@@ -240,9 +240,7 @@ def test_a_step_changes_nothing_that_it_is_given(problem, rule):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("dead", [7, 14], ids=["half", "all"])
-def test_meta_gradients_are_finite_at_zero_gradients(problem, rule, dtype, dead, request):
-    if (rule.name, dtype) == ("mlp", torch.float32):
-        request.applymarker(pytest.mark.xfail(reason="The derivative of 1/√1e-30 overflows."))
+def test_meta_gradients_are_finite_at_zero_gradients(problem, rule, dtype, dead):
     rule = rebuilt(rule, weight_decay=0.1, clip_norm=1.0)
     rule = rebuilt(rule, learn=learnable(rule)).to(dtype)
     start, alive = problem.starts.to(dtype, copy=True).requires_grad_(), torch.arange(14) >= dead
@@ -263,12 +261,12 @@ def test_meta_gradients_match_finite_differences(problem, rule):
     objective().backward()
     for name, weight in [("start", start), *rule.learned.items()]:
         with torch.no_grad():
-            weight += 1e-6
+            weight += 3e-6
             above = objective()
-            weight -= 2e-6
+            weight -= 6e-6
             below = objective()
-            weight += 1e-6
-        assert weight.grad.sum().item() == pytest.approx((above - below).item() / 2e-6, rel=1e-5, abs=5e-9), name
+            weight += 3e-6
+        assert weight.grad.sum().item() == pytest.approx((above - below).item() / 6e-6, rel=1e-5, abs=5e-9), name
 
 
 def test_learning_starts_from_the_given_values(problem, rule):

@@ -38,7 +38,7 @@ def test_a_suite_counts_steps_and_time_to_the_references_level(make_run, loss_sc
         methods = {label: {"curves": {"loss": {"mean": line}}} for label, line in lines.items()}
         make_run(name, scores=scores, details={"methods": methods})
     with patch("metaopt.reporting.plots.draw_suite"):
-        write_suite(tmp_path, "suite", ["a", "b", "c", "d"], "adam")
+        write_suite(tmp_path, "suite", ["a", "b", "c", "d"], "adam", beside=[])
     sheet = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
     rows = {(row["problem"], row["optimizer"]): row for row in sheet}
     assert [rows[name, "ours"]["steps to reach"] for name in "abc"] == ["225", "138", "never"]
