@@ -1,6 +1,6 @@
 """Types that check the arguments of public classes, for Python callers and configs alike."""
 
-from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
+from typing import Annotated, Any, Literal, dataclass_transform
 
 from pydantic import ConfigDict, Field, dataclasses, validate_call
 
@@ -16,11 +16,8 @@ STRICT = ConfigDict(arbitrary_types_allowed=True, extra="forbid")
 checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))
 
 
-C = TypeVar("C", bound=type)
-
-
 @dataclass_transform(kw_only_default=True, eq_default=False)
-def checked_fields(cls: C) -> C:
+def checked_fields[C: type](cls: C) -> C:
     """Makes a class's annotated fields its checked arguments."""
     dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True, config=STRICT)
     return cls

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import pydantic
 import yaml
@@ -26,7 +26,6 @@ Name = Annotated[str, pydantic.Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]  # Al
 Overrides = list[Annotated[str, pydantic.Field(pattern=r"^[+~]*[\w/]")]]
 OWN_KEYS = "rows", "run_dir", "resume"
 LARGEST_FILE = 2**20
-M = TypeVar("M", bound=pydantic.BaseModel)
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Row:
     budget: str | None = None  # Stored with the run, for its cells to state.
 
 
-def read_plan(line: CommandLine, group: str, shape: type[M]) -> tuple[str, M]:
+def read_plan[M: pydantic.BaseModel](line: CommandLine, group: str, shape: type[M]) -> tuple[str, M]:
     """The file that `group=` names: by its path, in --config-dir, or among the shipped ones. It is plain YAML."""
     folders = [Path(str(files("metaopt_configs"))), *([Path(line.config_dir)] if line.config_dir else [])]
     known = {path.stem: path for folder in folders for path in sorted(folder.glob(f"{group}/*.yaml"))}

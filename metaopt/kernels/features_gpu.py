@@ -1,19 +1,20 @@
 """The two passes of `features.fused_step` on a GPU. A program takes BLOCK consecutive weights of one matrix."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor as Value
+from triton.language import tuple as Values
 
 from metaopt.kernels import features_plain
 
 BLOCK = tl.constexpr(256)
+OPTIONS = {"enable_fp_fusion": True}
 _GUARD, _FEATURES = tl.constexpr(features_plain.GUARD), tl.constexpr(features_plain.OF_WEIGHTS)
 
-Value: TypeAlias = tl.tensor
-Values: TypeAlias = tl.tuple
 Sources = tuple[Tensor, ...]
 
 _kernel = triton.jit(do_not_specialize=["rows", "columns"])
@@ -110,7 +111,7 @@ def _blocks(grad: Tensor) -> int:
 def _launch(kernel: Any, tensors: Sources, *constants: int) -> None:
     grad = tensors[1]
     with torch.cuda.device_of(grad):
-        kernel[(len(grad) * _blocks(grad),)](*(x.detach() for x in tensors), *grad.shape[1:], *constants)
+        kernel[(len(grad) * _blocks(grad),)](*(x.detach() for x in tensors), *grad.shape[1:], *constants, **OPTIONS)
 
 
 def update(sources: Sources, old: Tensor, rates: Tensor) -> Tensor:

@@ -8,22 +8,23 @@ All the work is done in small passes over the tape, so no register spills and on
 Threads read what others wrote, so each pass ends with a barrier.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor as Value  # A number, a pointer, or a block of either.
+from triton.language import tuple as Values
 
 from metaopt.kernels.lstm_plain import StackShape
 
 LANES = tl.constexpr(32)
-OPTIONS = {"num_warps": 4, "num_stages": 1}
+# Left to itself, the assembler spills to stay at 168 registers.
+OPTIONS = {"num_warps": 4, "num_stages": 1, "maxnreg": 255, "enable_fp_fusion": True}
 MAX_PROGRAMS = 512  # Enough to fill an H100. It is fixed, so that every card adds in the same order.
 MAX_TAPE_BYTES = 2**29
 
-Value: TypeAlias = tl.tensor  # A number, a pointer, or a block of either.
-Values: TypeAlias = tl.tuple
 
 _kernel = triton.jit(do_not_specialize=["n_inputs", "width", "layers", "n_outputs", "count", "steps", "page"])
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
+from typing import Any, ClassVar, cast, dataclass_transform
 
 import torch
 from torch import Tensor
@@ -20,11 +20,10 @@ from metaopt.tasks.episodes import Episodes, Size
 from metaopt.tasks.solver import Grid, Outcome, Solver
 
 LEARNERS: dict[str, type["Learner"]] = {}
-L = TypeVar("L", bound="type[Learner]")
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
-def learner(name: str) -> Callable[[L], L]:
+def learner[L: type[Learner]](name: str) -> Callable[[L], L]:
     """Makes a class's annotated fields its checked arguments, and registers it for configs and checkpoints."""
     return partial(register, LEARNERS, name)
 

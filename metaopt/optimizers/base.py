@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,6 @@ from metaopt.optimizers.arithmetic import Value, is_set, plus_scaled, root
 Memory = dict[str, Tensor]
 Hessian = Callable[[], Tensor]
 Scope = Literal["coordinate", "tensor", "model"]
-R = TypeVar("R", bound="type[Rule]")
 
 RULES: dict[str, type["Rule"]] = {}
 
@@ -62,7 +61,7 @@ class Now(NamedTuple):
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
-def rule(name: str) -> Callable[[R], R]:
+def rule[R: type[Rule]](name: str) -> Callable[[R], R]:
     """Makes a class's annotated fields its checked arguments, and registers it for configs and checkpoints."""
     return partial(register, RULES, name)
 

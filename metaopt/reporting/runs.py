@@ -4,11 +4,10 @@ import json
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NotRequired, Required
+from typing import Any, Literal, NotRequired, Required, TypedDict
 
 import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
-from typing_extensions import TypedDict
 
 from metaopt.errors import UserError
 from metaopt.files import JSON_FORMAT, refuse_newer

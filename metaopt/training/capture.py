@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +15,13 @@ from metaopt.kernels.backend import fusing
 from metaopt.training.callbacks import watched
 from metaopt.training.cuda_graphs import CudaRecorder
 
-T = TypeVar("T")
-
 RECORDERS = {"cuda": CudaRecorder}
 EAGER_CALLS = 2  # They load libraries and build kernels. Work that comes no more often would not repay a capture.
 
 register_dataclass(Draws)
 
 
-class Captured(Generic[T]):
+class Captured[T]:
     """Calls `function`, through one graph for each signature: its tensors' shapes and its other arguments' reprs.
 
     The function may read the model's weights, update its buffers in place, and draw from torch's generator. All else

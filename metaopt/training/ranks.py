@@ -3,14 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from metaopt.errors import UserError
-
-T = TypeVar("T")
 
 
 def count() -> int:
@@ -51,7 +49,7 @@ def average(tensors: list[Tensor]) -> None:
             x.copy_(part.view_as(x) / count())
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every rank's value."""
     values: list[Any] = [value] * count()
     if count() > 1:

@@ -61,7 +61,7 @@ def test_the_gpu_kernel_compiles_without_spills(name, spills):
     from metaopt.kernels import features_gpu
 
     sizes = {"width": 4, "padded": 4, "outputs": 2} if name == "outputs_kernel" else {}
-    assert not spills(getattr(features_gpu, name), 90, constants=sizes)
+    assert not spills(getattr(features_gpu, name), 90, features_gpu.OPTIONS, sizes)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="This is the interpreter.")
