@@ -54,8 +54,9 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def remove_scratch(folder: Path) -> None:
     """Removes what killed writers left. Nobody else may be writing in the folder."""
-    for scratch in folder.rglob(f".{'[0-9a-f]' * 32}.*"):
-        scratch.unlink()
+    for pattern in f".{'[0-9a-f]' * 32}.*", f".tmp{'[0-9A-Za-z]' * 6}":  # Ours, and those of safetensors.
+        for scratch in folder.rglob(pattern):
+            scratch.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -21,6 +21,8 @@ def _combine(total: Vector, factors: Array, matrix: Array, first: int) -> Vector
 @numba.njit(error_model="numpy", cache=True)
 def _rows(matrices: Array, targets: Array, params: Array, losses: Array, grads: Array) -> None:
     n, sharing = params.shape[1], len(params) // len(matrices)
+    if matrices.shape[1:] != (n, n) or targets.size * n != matrices.size or len(params) % len(matrices):
+        raise ValueError("The weights do not fit the matrices and targets.")
     transpose, residuals = simd.aligned((n, n)), simd.aligned((sharing, n + LANES))
     for problem in range(len(matrices)):
         matrix, top = matrices[problem], problem * sharing
@@ -44,9 +46,7 @@ def _rows(matrices: Array, targets: Array, params: Array, losses: Array, grads: 
 
 def derivative(matrices: Tensor, targets: Tensor, params: Tensor) -> tuple[Tensor, Tensor]:
     """For W [problems, n, n], y [problems, 1, n] and θ [rows, n]. Consecutive rows share a problem."""
-    w, y, theta = (np.ascontiguousarray(x.numpy()) for x in (matrices, targets, params))
-    if w.shape[1:] != (theta.shape[1],) * 2 or y.size * theta.shape[1] != w.size or len(theta) % len(w):
-        raise ValueError(f"Weights {theta.shape} do not fit matrices {w.shape} and targets {y.shape}.")
-    losses, grads = np.empty(len(theta), np.float32), np.empty_like(theta)
+    w, y, theta = matrices.contiguous().numpy(), targets.contiguous().numpy(), params.contiguous().numpy()
+    losses, grads = np.empty(len(theta), np.float32), np.empty(theta.shape, np.float32)
     _rows(w, y, theta, losses, grads)
     return torch.from_numpy(losses), torch.from_numpy(grads)

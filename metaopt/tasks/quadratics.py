@@ -1,5 +1,8 @@
 """Random least-squares problems."""
 
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Annotated, Literal
 
 import torch
@@ -15,6 +18,12 @@ from metaopt.tasks.base import Batch, Problems, Task
 
 _ENTRIES_AT_ONCE = 2**21
 _MOST_FUSED = 32  # Dimensions. Beyond them, a library's products win.
+
+
+@cache
+def _kernel() -> ModuleType:
+    """numba is slow to import, and even a repeated import statement would show in a step."""
+    return import_module("metaopt.kernels.quadratics_cpu")
 
 
 class Quadratics(Task):
@@ -51,12 +60,10 @@ class Quadratics(Task):
         self, params: Tensor, buffers: Buffers, batch: Batch, differentiable: bool = False
     ) -> tuple[Tensor, Tensor, Buffers]:
         """In closed form, since autograd's overhead would be most of a step."""
-        matrix, theta = batch["W"], params if differentiable else params.detach()
+        matrix, theta = batch["W"], params.detach() if params.requires_grad and not differentiable else params
         fusable = self.dimension <= _MOST_FUSED and theta.is_cpu and theta.dtype == torch.float32
         if fusable and not differentiable and fusing():
-            from metaopt.kernels.quadratics_cpu import derivative  # numba is slow to import.
-
-            return *derivative(matrix, batch["y"], theta), buffers
+            return *_kernel().derivative(matrix, batch["y"], theta), buffers
         residual = torch.baddbmm(batch["y"], theta.reshape(len(matrix), -1, self.dimension), matrix.mT, beta=-1)
         grad = torch.baddbmm(residual, residual, matrix, beta=0, alpha=2)
         return (residual * residual).sum(2).view(-1), grad.view_as(params), buffers

@@ -39,9 +39,15 @@ def save(path: Path, model: Solver, **contents: Any) -> None:
         return {_TENSOR: name}
 
     header = json.dumps({"format": FORMAT, "model": model.describe(), **contents}, default=file_away)
-    packed = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+    packed = {k: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for k, x in tensors.items()}
     with atomic(path) as scratch:
-        scratch.write_bytes(safetensors.torch.save(packed, {"metaopt": header}))
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors would let only the owner read the file.
+        try:
+            safetensors.torch.save_file(packed, scratch, {"metaopt": header})  # `save` makes two more copies.
+        except safetensors.SafetensorError as error:
+            raise OSError(error) from error
+        scratch.chmod(mode)
 
 
 def shipped() -> dict[str, Path]:
