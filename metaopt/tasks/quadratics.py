@@ -63,7 +63,8 @@ class Quadratics(Task):
         matrix, theta = batch["W"], params.detach() if params.requires_grad and not differentiable else params
         fusable = self.dimension <= _MOST_FUSED and theta.is_cpu and theta.dtype == torch.float32
         if fusable and not differentiable and fusing():
-            return *_kernel().derivative(matrix, batch["y"], theta), buffers
+            loss, grad = _kernel().derivative(matrix, batch["y"], theta)
+            return loss, grad, buffers
         residual = torch.baddbmm(batch["y"], theta.reshape(len(matrix), -1, self.dimension), matrix.mT, beta=-1)
         grad = torch.baddbmm(residual, residual, matrix, beta=0, alpha=2)
         return (residual * residual).sum(2).view(-1), grad.view_as(params), buffers
