@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import sys
+from argparse import ArgumentParser
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
@@ -93,5 +94,6 @@ def _under_hydra(line: CommandLine, job: Callable[[DictConfig], Any]) -> None:
         patch.object(sys, "argv", ["metaopt", *line.arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),  # Otherwise Hydra lets no error through.
         patch.object(Hydra, "get_mode", return_value=mode),  # It would compose the config once more to find this.
+        patch.object(ArgumentParser, "_check_help", create=True),  # Python 3.14 rejects a help text of Hydra 1.3's.
     ):
         hydra.main("pkg://metaopt_configs", "config", version_base="1.3")(job)()
