@@ -27,7 +27,7 @@ def commands(script):
     return [words[1:] for words in lines if words[:1] in (["metaopt"], ["scripts/run"]) and words[1:]]
 
 
-@pytest.mark.parametrize("name", ["tutorial", "configs", "runs", "sweeps", "reproducing"])
+@pytest.mark.parametrize("name", ["tutorial", "generalising", "runs", "sweeps", "reproducing"])
 def test_a_page_runs_from_top_to_bottom(name, metaopt, write_digits, monkeypatch, tmp_path):
     write_digits(tmp_path / "data")
     monkeypatch.setenv("METAOPT_DATA", str(tmp_path / "data"))
