@@ -17,7 +17,7 @@ runs:
   mnist:
     overrides: [task=mnist]
     budgets:
-      cpu: [trainer.updates=16000]
+      cpu: [trainer.updates=16000, optimizer.p=16]  # With two layers, the first gradients lie below e^-10.
       paper: &paper_length [trainer.updates=50000, trainer.unroll=20, evaluation.tasks=100]
     minutes: {quick: 0.5, cpu: 10, paper: 60}
   mnist_200_steps: &transfer
@@ -107,6 +107,7 @@ tables:
       MNIST, ReLU: {run: mnist_relu, published: 7.4}
     notes:
       - The published ratios are read off the paper's figures. With ReLU, the paper's LSTM fails.
+      - On MNIST, budget=cpu preprocesses gradients with p = 16, where the paper has 10.
       - &recipe >-
         Meta-training follows metaopt's default recipe for each task, and not the paper's: a zeroed output layer, a
         smaller output scale, and Adam with warmup and decay. budget=paper has the length of the authors' code.

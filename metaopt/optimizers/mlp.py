@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from metaopt.arguments import NonNegative
 from metaopt.kernels import features
@@ -17,6 +18,7 @@ from metaopt.optimizers.muon import orthogonalise
 
 _DECAYS = 0.9, 0.99, 0.999, 0.999, 0.9, 0.99, 0.999  # Of g, of g², and of g² over rows and columns.
 _NO_GRADIENT = 1e-24  # Below this mean square, the derivative of its inverse root overflows float32.
+_STILL = 1e-10  # Of the recent mean square of gradients, over that of the long run.
 _TIME_SCALES = 1, 3, 10, 30, 100, 300, 1_000, 3_000, 10_000, 30_000, 100_000
 
 
@@ -31,7 +33,8 @@ class PerParameterMLP(Rule):
     - `"normalised"`: θ ← θ − η·s·d/rms(d)/√columns. A tensor's step has a set size, so it cannot blow up.
     - `"orthogonalised"`: the same, after a matrix's d has passed through Muon's Newton-Schulz steps.
 
-    s is 1 for matrices and learned for vectors. Celo2 has neither s nor √columns, and leaves η to be tuned.
+    s is learned for each tensor, from how far its momenta exceed those of pure noise, from the size of its weights and
+    from its shape. It starts at 1, and is bounded. Celo2 has neither s nor √columns, and leaves η to be tuned.
     With `mirrored`, d = MLP(θ, g) − MLP(−θ, −g). Such a rule favours no direction, so its errors cannot pile up.
     Untrained, the network passes on the momentum at 0.9, so meta-training starts from a rule that works.
     """
@@ -58,7 +61,7 @@ class PerParameterMLP(Rule):
         self.first, self.second, self.head = map(nn.Parameter, (first, second, head))
         self.log_rate_changes = nn.Parameter(torch.zeros(len(_DECAYS)))
         if self.output != "plain":
-            self.log_vector_size = nn.Parameter(torch.zeros(1))
+            self.sizing = nn.Parameter(torch.zeros(2, 6))  # For matrices, and for vectors.
         self.rates: Tensor
         self.time_scales: Tensor
         self.flips: Tensor
@@ -89,9 +92,9 @@ class PerParameterMLP(Rule):
             mean_square = mean_square.where(mean_square > _NO_GRADIENT, 1)
             by_line = (lines / mean_square[:, None, None]).split(list(grad.shape[1:]), 2)
             matrix = Matrix(params, grad, memory[f"{index}/moments"], of_moments, mean_square.rsqrt(), *by_line)
-            outputs, new[f"{index}/moments"] = features.step(matrix, network, self.in_place)
-            new[f"{index}/lines"] = lines
-            steps.append(self._step(outputs, squares=lines[:, 0], is_vector=len(shape) < 2).flatten(1))
+            outputs, moments = features.step(matrix, network, self.in_place)
+            new |= {f"{index}/moments": moments, f"{index}/lines": lines}
+            steps.append(self._step(outputs, matrix, moments, is_vector=len(shape) < 2).flatten(1))
         return plus_scaled(now.params, -now.lr, torch.cat(steps, 1) if len(steps) > 1 else steps[0]), new
 
     def _network(self, now: Now) -> Network:
@@ -110,15 +113,38 @@ class PerParameterMLP(Rule):
         head = torch.cat([torch.cat([d, -d, 0 * head[:, :1, -1:]], 2), torch.cat([a, a, head[:, 1:, -1:]], 2)], 1)
         return Network(torch.cat([first, first * self.flips], 1), second, head)
 
-    def _step(self, outputs: Tensor, squares: Tensor, is_vector: bool) -> Tensor:
+    def _step(self, outputs: Tensor, matrix: Matrix, moments: Tensor, is_vector: bool) -> Tensor:
         """A tensor that has had no gradient of late stays where it is."""
-        d, size = outputs[:, 0], (squares.amax(1) > _NO_GRADIENT).to(squares.dtype)[:, None, None]
+        d, squares = outputs[:, 0], matrix.by_row[:, :2].mean(2)
+        moving = (squares[:, :1, None] > _STILL).to(d.dtype)
         if self.output == "plain":
-            return d * (1e-3 * outputs[:, 1]).exp() * size
+            return d * (1e-3 * outputs[:, 1]).exp() * moving
         if self.output == "orthogonalised" and not is_vector:
             d = orthogonalise(d)
-        size = size * (self.log_vector_size[..., None].exp() if is_vector else math.sqrt(d.shape[1]))
-        return d * (size / root(d.square().sum((1, 2), keepdim=True) + 1e-12))
+        size = self._size(matrix, moments, squares, is_vector) * (1 if is_vector else math.sqrt(d.shape[1]))
+        return d * (moving * size / root(d.square().sum((1, 2), keepdim=True) + 1e-12))
+
+    def _size(self, matrix: Matrix, moments: Tensor, squares: Tensor, is_vector: bool) -> Tensor:
+        """s, as [rows, 1, 1]. Gradients that are pure noise leave a momentum with rate/2 of their mean square."""
+        _, rows, columns = matrix.grad.shape
+        momenta = (vector_norm(moments[:, :2], dim=(2, 3)) * matrix.unit[:, None]).square() / (rows * columns)
+        drift = _contrast(momenta, squares * matrix.rates[:, :2] / 2 + _STILL)
+        weight = _contrast(vector_norm(matrix.params, dim=(1, 2)).square() / (columns if is_vector else rows), 1.0)
+        fast, slow, heavy, wide, tall, base = self.sizing[..., int(is_vector), :].unbind(-1)
+        aspect = 0 if is_vector else math.tanh(math.log(columns / rows) / 3)
+        exponent = (
+            base
+            + fast * drift[:, 0]
+            + slow * drift[:, 1]
+            + heavy * weight
+            + abs(aspect) * (wide if aspect > 0 else tall)
+        )
+        return (2 * exponent).exp()[:, None, None]
+
+
+def _contrast(x: Tensor, y: Tensor | float) -> Tensor:
+    """tanh(½·ln(x/y)): a ratio as a number between −1 and 1."""
+    return (x - y) / (x + y)
 
 
 def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:

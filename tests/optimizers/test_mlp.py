@@ -85,6 +85,22 @@ def test_untrained_it_steps_along_the_orthogonalised_momentum_at_a_set_size(mirr
     assert step.square().mean().sqrt() == pytest.approx(0.1 / 8, rel=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(4, 30), (30, 4), (120,)])
+def test_a_steps_size_follows_its_formula(shape, seeded_torch):
+    rule, grads = PerParameterMLP(output="normalised", lr=1e-9).double(), torch.randn(4, 1, 120).double() + 0.3
+    rule.sizing.detach().normal_(std=0.3)
+    step = moved(rule, grads, shape) - moved(rule, grads[:3], shape)
+    signals, g = [], grads[:, 0].numpy()
+    for beta in 0.9, 0.99:
+        shares = (1 - beta) * beta ** np.arange(3, -1, -1)
+        signals.append(np.mean((shares @ g) ** 2) / np.mean(shares @ g**2 * (1 - beta) / 2))
+    signals.append(np.sum(np.linspace(-1, 1, 120) ** 2) / shape[0])
+    aspect = np.tanh(np.log(shape[1] / shape[0]) / 3) if len(shape) > 1 else 0
+    signals = [*np.tanh(np.log(signals) / 2), max(aspect, 0), max(-aspect, 0), 1]
+    size = np.exp(2 * rule.sizing[2 - len(shape)].detach().numpy() @ signals)
+    assert 1e9 * step.square().mean().sqrt() == pytest.approx(size / np.prod(shape[1:]) ** 0.5, rel=1e-4)
+
+
 @pytest.mark.parametrize("output", OUTPUTS)
 def test_a_tensor_that_never_has_a_gradient_stays(output, seeded_torch):
     assert not moved(perturbed(output=output), torch.zeros(3, 1, 12), (3, 4)).any()
