@@ -78,7 +78,7 @@ class PerParameterMLP(Rule):
         return memory
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
-        layout, count, new, steps = now.before.layout, len(now.params), {}, []
+        layout, count, new, steps = now.before.layout, len(now.params), Memory(), []
         rates = (self.rates * (3 * self.log_rate_changes).exp()).clamp(max=1).expand(count, -1)
         of_moments, of_lines, network = rates[:, :4].contiguous(), rates[:, 4:, None], self._network(now)
         parts = zip(

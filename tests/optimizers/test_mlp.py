@@ -98,7 +98,7 @@ def test_a_steps_size_follows_its_formula(shape, seeded_torch):
     aspect = np.tanh(np.log(shape[1] / shape[0]) / 3) if len(shape) > 1 else 0
     signals = [*np.tanh(np.log(signals) / 2), max(aspect, 0), max(-aspect, 0), 1]
     size = np.exp(2 * rule.sizing[2 - len(shape)].detach().numpy() @ signals)
-    assert 1e9 * step.square().mean().sqrt() == pytest.approx(size / np.prod(shape[1:]) ** 0.5, rel=1e-4)
+    assert 1e9 * step.square().mean().sqrt() == pytest.approx(size / shape[-1] ** 0.5, rel=1e-4)
 
 
 @pytest.mark.parametrize("output", OUTPUTS)
