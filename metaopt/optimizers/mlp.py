@@ -121,7 +121,7 @@ class PerParameterMLP(Rule):
             return d * (1e-3 * outputs[:, 1]).exp() * moving
         if self.output == "orthogonalised" and not is_vector:
             d = orthogonalise(d)
-        size = self._size(matrix, moments, squares, is_vector) * (1 if is_vector else math.sqrt(d.shape[1]))
+        size = self._size(matrix, moments, squares, is_vector) * math.sqrt(d.shape[1])
         return d * (moving * size / root(d.square().sum((1, 2), keepdim=True) + 1e-12))
 
     def _size(self, matrix: Matrix, moments: Tensor, squares: Tensor, is_vector: bool) -> Tensor:
