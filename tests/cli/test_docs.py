@@ -43,6 +43,11 @@ def test_a_page_runs_from_top_to_bottom(name, metaopt, write_digits, monkeypatch
     assert any(Path("outputs").rglob("result.json"))
 
 
+def test_the_configs_page_prints_the_keys_of_its_command(metaopt):
+    (words,) = (words for _, code in blocks(ROOT / "docs/configs.md") for words in commands(code))
+    assert "width: 40" in metaopt("", *words).out
+
+
 @pytest.mark.parametrize("name", ["optimizers", "learned-optimizers"])
 def test_a_pages_snippets_leave_a_trained_model(name):
     names = {}
