@@ -65,7 +65,7 @@ teacher: {name: adam, lr: 0.01}
 
 # For start=pretrained.
 pretraining:
-  checkpoint: null  # A trained learner to take instead.
+  checkpoint: null  # A trained learner to take instead. Another learner can begin with its embedding too.
   share: 0.7  # Of trainer.minutes.
   updates_each: 10  # For each of trainer.updates.
   validate_every: 2000
@@ -77,6 +77,7 @@ evaluation:
   split: test
   steps: ${trainer.horizon}
   tasks: 32
+  curve_tasks: null  # Draws the curves from about this many of them. On episodes that saves most of the time.
   baselines: [sgd, momentum, nesterov, rmsprop, adam]
   tuning_tasks: 4
   rates: [0.0001, 30.0]  # The span that tuning tries first.

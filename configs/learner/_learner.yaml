@@ -3,4 +3,5 @@ learner:
   train_ways: null
   train_shots: null
   train_queries: null
+  logit_scale: 1.0
 evaluation: {baselines: []}

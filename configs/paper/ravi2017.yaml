@@ -10,7 +10,7 @@ runs:
   pretrained:
     overrides: [task=miniimagenet, learner=nearest_neighbor]
     budgets:
-      cpu: [trainer.updates=20000, trainer.validate_every=5000, learner.train_ways=16, learner.train_shots=4,
+      cpu: [trainer.updates=15000, trainer.validate_every=5000, learner.train_ways=16, learner.train_shots=4,
             learner.neighbor_loss=2.0, meta_optimizer=adamw, meta_optimizer.lr=0.003,
             meta_optimizer.weight_decay=0.05, meta_optimizer.warmup=100]
       paper: [optimizee.filters=64, task.flip=false, task.shift=0, meta_optimizer.decay=none]

@@ -156,7 +156,12 @@ def build_contestant(entry: str | Section, task: Task, start: Start) -> tuple[st
     arguments = {key: value for key, value in section.items() if key not in ("name", "label")}
     if name not in RULES and (name.endswith(".safetensors") or "/" in name or Path(name).is_dir() or name in shipped()):
         label, solver = build_checkpoint(name, task)
-        return str(section.get("label", label)), solver, False
+        if arguments:
+            if not isinstance(solver, Method):
+                raise UserError(f"{name} holds a learner, which has no {min(arguments)}. List it by its name alone.")
+            with checking("optimizers"):
+                solver.rule = solver.rule.adjusted(**arguments)
+        return _labelled(section, label, arguments), solver, False
     if "." in name:
         kind = imported(name)
         if not (inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer)):
@@ -167,5 +172,8 @@ def build_contestant(entry: str | Section, task: Task, start: Start) -> tuple[st
         solver = Method(build_rule("optimizers", section), start)
         if not solver.tunable:
             raise UserError(f"{name} has to be meta-trained first. List its checkpoint instead.")
-    label = " ".join([solver.name, *(f"{key}={value}" for key, value in arguments.items())])
-    return str(section.get("label", label)), solver, "lr" not in arguments
+    return _labelled(section, solver.name, arguments), solver, "lr" not in arguments
+
+
+def _labelled(entry: Section, name: str, arguments: Section) -> str:
+    return str(entry.get("label", " ".join([name, *(f"{key}={value}" for key, value in arguments.items())])))

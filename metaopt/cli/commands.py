@@ -13,6 +13,7 @@ from metaopt.console import console
 from metaopt.draws import key_of, seeded
 from metaopt.errors import UserError
 from metaopt.learners import LEARNERS, Learner
+from metaopt.optimizees.weights import Weights
 from metaopt.tasks import Task
 from metaopt.tasks.solver import Solver
 from metaopt.training import Checkpoint, Exam, Method, Start, Trainer, compare, ranks
@@ -59,6 +60,7 @@ class Command:
         if not settings.tasks or ranks.index():
             return Comparison()
         exam = Exam(self.task, settings.split, settings.tasks, settings.steps, self.general.seed)
+        exam = dataclasses.replace(exam, curve_problems=settings.curve_tasks)
         grid = settings.tune, settings.rates_per_decade, settings.rates
         comparison = compare(exam, self.solvers, self.tuned, settings.tuning_tasks, *grid)
         if settings.published is not None:
@@ -118,6 +120,8 @@ class Train(Command):
             Checkpoint.read(general.init_from).fill(self.model)
         elif isinstance(self.model, Method) and self.model.start.pretrained:
             self._plan_pretraining(self.model.start)
+        elif isinstance(self.model, Learner) and (path := self._pretraining().checkpoint):
+            self.model.embedding.load_state_dict(self._embedding_in(path).state_dict())
 
     def run(self, folder: Path, log: Log, origin: Section, result: Section) -> Comparison:
         before = Standing("finished")
@@ -140,14 +144,20 @@ class Train(Command):
         Checkpoint.read(folder).fill(self.model)
         return self.score()
 
-    def _plan_pretraining(self, start: Start) -> None:
+    def _pretraining(self) -> Pretraining:
         with checking("pretraining"):
-            plan = Pretraining(**self.config["pretraining"])
+            return Pretraining(**self.config["pretraining"])
+
+    def _embedding_in(self, path: Path) -> Weights:
+        learner = Checkpoint.read(path).model(self.task)
+        if not isinstance(learner, Learner):
+            raise UserError(f"{path} is no learner's. Name RUN/pretraining, or use init_from instead.")
+        return learner.embedding
+
+    def _plan_pretraining(self, start: Start) -> None:
+        plan = self._pretraining()
         if plan.checkpoint:
-            learner = Checkpoint.read(plan.checkpoint).model(self.task)
-            if not isinstance(learner, Learner):
-                raise UserError(f"{plan.checkpoint} is no learner's. Name RUN/pretraining, or use init_from instead.")
-            return start.adopt(learner.embedding)
+            return start.adopt(self._embedding_in(plan.checkpoint))
         learner = building.make("pretraining.learner", plan.learner, LEARNERS)
         rule = building.build_rule("pretraining.optimizer", plan.optimizer)
         whole, share = self.trainer, plan.share if self.learns else 1.0

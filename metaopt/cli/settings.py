@@ -32,6 +32,7 @@ class Evaluation(BaseModel, extra="forbid"):
     split: Split
     steps: Whole
     tasks: Whole
+    curve_tasks: Count | None
     baselines: Entries
     tuning_tasks: Count
     rates: tuple[Rate, Rate]

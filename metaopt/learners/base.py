@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map
 
-from metaopt.arguments import Count, checked_fields, register
+from metaopt.arguments import Count, Positive, checked_fields, register
 from metaopt.draws import Draws
 from metaopt.errors import UserError
 from metaopt.optimizees.weights import Weights
@@ -37,11 +37,13 @@ class Learner(Solver):
     """A subclass writes `logits`. The embedding is the optimizee without its last layer.
 
     Training episodes may have other sizes than the task's. `train_ways` is capped at the number of training classes.
+    `logit_scale` multiplies the logits. That changes no answer, only how sure of it the loss takes the learner to be.
     """
 
     train_ways: Count | None = None
     train_shots: Count | None = None
     train_queries: Count | None = None
+    logit_scale: Positive = 1.0
 
     name: ClassVar[str]  # type: ignore[misc]
 
@@ -102,4 +104,4 @@ class Learner(Solver):
         both = tree_map(lambda *parts: torch.cat(parts, 1), problems.data["support"], problems.data["query"])
         support, query = self.embed(task, both, train).tensor_split([problems.data["support_labels"].shape[1]], 1)
         ways = self.train_size(task).ways if train else task.size.ways
-        return self.logits(support.unflatten(1, (ways, -1)), query)
+        return self.logit_scale * self.logits(support.unflatten(1, (ways, -1)), query)

@@ -180,6 +180,14 @@ class Rule(nn.Module):
         view.__dict__.update(self.__dict__, **{"learn": learn} | values)
         return view
 
+    def adjusted(self, **numbers: float) -> Self:
+        """As `replace`, for plain numbers, which must pass the constructor's checks."""
+        for name in numbers:
+            self.hyperparameter(name)
+        with torch.random.fork_rng([]):  # Building may draw initial weights.
+            checked = type(self)(**self.arguments() | numbers)
+        return self.replace(**{name: getattr(checked, name) for name in numbers})
+
     def current(self) -> Self:
         """A view in which meta-learned hyperparameters have their present values."""
         if not self.learn:

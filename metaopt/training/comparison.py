@@ -116,9 +116,8 @@ def _check_value(method: Method, name: str, value: float) -> None:
     if isinstance(method, Looped):
         method.optimizer([torch.nn.Parameter(torch.zeros(1, 1))], **{name: value})
         return
-    arguments: dict[str, Any] = method.rule.arguments() | {name: value}
     try:
-        type(method.rule)(**arguments)
+        method.rule.adjusted(**{name: value})
     except pydantic.ValidationError as error:
         raise UserError(f"{method.name} cannot be tuned at {name}={value}. {error.errors()[0]['msg']}.") from error
 

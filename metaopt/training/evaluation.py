@@ -28,6 +28,7 @@ class Exam:
     steps: int
     seed: int = 0
     purpose: str = "score"  # Exams of different purposes share no problem.
+    curve_problems: int | None = None  # Batches of problems that begin past this many add nothing to the curves.
     _latest: dict[tuple[Solver, str], Captured[Outcome]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -44,10 +45,10 @@ class Exam:
             problems = task.sample(
                 Draws.of(self.seed, f"{self.purpose}/{self.split}", numbers, task.device), self.split
             )
-            parts = []
+            parts, watched = [], detailed and first < (self.curve_problems or self.problems)
             for index in range(0, len(grid), copies):
                 with seeded(key_of(self.seed, self.purpose, first), task.device):
-                    outcome = solve(problems, self.steps, grid[index : index + copies], detailed)
+                    outcome = solve(problems, self.steps, grid[index : index + copies], watched)
                 parts.append([{k: x.unflatten(0, (len(numbers), -1)) for k, x in d.items()} for d in outcome])
             lines.append(_joined(parts, axis=1))
         return _joined(lines, axis=0)
@@ -80,7 +81,8 @@ class Exam:
 
 
 def _joined(outcomes: list[Any], axis: int) -> Outcome:
-    return Outcome(*({k: torch.cat([d[k] for d in ds], axis) for k in ds[0]} for ds in zip(*outcomes, strict=True)))
+    fields = zip(*outcomes, strict=True)
+    return Outcome(*({k: torch.cat([d[k] for d in ds if k in d], axis) for k in ds[0]} for ds in fields))
 
 
 def mean_or_inf(values: Tensor) -> Tensor:

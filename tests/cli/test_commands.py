@@ -56,6 +56,23 @@ def test_compare_scores_all_on_the_same_problems(trained, quadratics, metaopt, r
     assert result(Path("sgd"))["scores"]["sgd"]["final_loss"] == pytest.approx(scores["sgd"]["final_loss"], rel=1e-4)
 
 
+def test_an_entry_may_change_a_checkpoints_hyperparameters(trained, metaopt, result):
+    line = f"compare checkpoint={trained} logger=none device=cpu run_dir=run"
+    assert "Choose from: lr" in metaopt(line, f"optimizers=[{{name:{trained},width:3}}]", status=2).err
+    assert "optimizers.lr=-1" in metaopt(line, f"optimizers=[{{name:{trained},lr:-1}}]", status=2).err
+    metaopt(line, f"optimizers=[{{name:{trained},lr:0}},{{name:sgd,lr:0,label:still}}]")
+    own, stopped, still = (x["final_loss"] for x in result(Path("run"))["scores"].values())
+    assert own != stopped == still
+
+
+def test_a_learner_begins_with_a_pretrained_embedding(episodes, metaopt):
+    metaopt(f"train {episodes} learner=nearest_neighbor learner.train_ways=3 run_dir=first")
+    metaopt(f"train {episodes} learner=matching_net_fce learner.train_shots=1 learner.train_queries=1 seed=1",
+            "trainer.updates=0", "pretraining.checkpoint=first", "run_dir=second")
+    first, second = (load_file(f"{x}/best.safetensors")["model.embedding.params"] for x in ("first", "second"))
+    assert torch.equal(first, second)
+
+
 def test_init_from_starts_at_the_trained_weights(trained, quadratics, metaopt):
     metaopt(f"train {quadratics} trainer.updates=0 seed=5 init_from={trained} run_dir=run")
     torch.testing.assert_close(*(load_file(x / "best.safetensors") for x in (trained, Path("run"))), rtol=0, atol=0)

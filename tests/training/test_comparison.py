@@ -1,6 +1,7 @@
 """Tuning and comparisons, against torch.optim in a loop and closed forms."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -34,6 +35,14 @@ class Bowl(Task):
 @pytest.fixture
 def exam():
     return Exam(Quadratics(4).to("cpu", torch.float64), "test", problems=3, steps=8)
+
+
+def test_curves_may_come_from_the_first_problems_alone(exam, monkeypatch):
+    monkeypatch.setattr(Quadratics, "rows_at_once", 1)
+    method = Method(SGD(lr=0.1))
+    whole, brief = (replace(exam, curve_problems=x)(method, detailed=True) for x in (None, 2))
+    torch.testing.assert_close(brief.metrics, whole.metrics)
+    torch.testing.assert_close(brief.curves["loss"], whole.curves["loss"][:2])
 
 
 def problems_of(exam):
