@@ -1,4 +1,4 @@
-"""A grouped 3×3 convolution whose derivatives of every order are the library's three first-order kernels.
+"""A grouped 3×3 convolution whose derivatives of every order are three first-order kernels.
 
 ⟨conv(maps, filters), outputs⟩ is linear in each of its three operands. Its gradient in one is the convolution, in the
 others the two backward kernels, and the derivative of any of these is again one of the three. torch's own double
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from metaopt.kernels import conv_direct
 from metaopt.kernels.backend import fusing
 
 
@@ -21,9 +22,9 @@ class _Geometry(NamedTuple):
 
 def convolve(maps: Tensor, filters: Tensor, stride: int) -> Tensor:
     """Maps are [images, groups·channels, height, width], and are padded by one."""
-    filters = _channels_last(filters.to(maps.dtype))
+    filters = filters.to(maps.dtype)
     if not fusing():
-        return torch.conv2d(maps, filters, None, stride, 1, groups=maps.shape[1] // filters.shape[1])
+        return torch.conv2d(maps, _channels_last(filters), None, stride, 1, groups=maps.shape[1] // filters.shape[1])
     return _Gradient.apply(_Geometry(maps.shape, filters.shape, stride), maps, filters, None)
 
 
@@ -38,8 +39,12 @@ class _Gradient(torch.autograd.Function):
     def forward(ctx: Any, geometry: _Geometry, *operands: Any) -> Tensor:
         ctx.geometry = geometry
         ctx.save_for_backward(*operands)
+        groups = geometry.maps[1] // geometry.filters[1]
+        library_is_slow = geometry.stride > 1 or operands[1] is None
+        if library_is_slow and conv_direct.takes(next(x for x in operands if x is not None), geometry.filters, groups):
+            return conv_direct.gradient(*geometry, *operands)
         maps, filters, outputs = map(_channels_last, operands)
-        settings = [geometry.stride] * 2, [1, 1], [1, 1], False, [0, 0], geometry.maps[1] // geometry.filters[1]
+        settings = [geometry.stride] * 2, [1, 1], [1, 1], False, [0, 0], groups
         if outputs is None:
             return torch.convolution(maps, filters, None, *settings)
         wanted = [maps is None, filters is None, False]

@@ -1,26 +1,38 @@
-"""The two passes of `features.fused_step` on a CPU, over *tiles*: a vector's worth of one row of the matrix."""
+"""The two passes of `features.step` on a CPU, over *tiles*: a vector's worth of one row of the matrix."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from numba import prange
-from torch import Tensor
 
 from metaopt.kernels import simd
-from metaopt.kernels.features_plain import GUARD, OF_WEIGHTS
+from metaopt.kernels.features_plain import (
+    GUARD,
+    NO_GRADIENT,
+    NORM_GUARD,
+    OF_LINES,
+    OF_WEIGHTS,
+    STILL,
+    Matrix,
+    Network,
+    Stepped,
+)
 from metaopt.kernels.simd import (
     LANES,
     Array,
     at_least,
     inlined,
     load,
+    load_at,
     load_some,
     multiply_add,
     parallel,
     splat,
     sqrt,
     store,
+    store_at,
     store_some,
 )
 
@@ -136,26 +148,81 @@ def _outputs(params: Array, grad: Array, moments: Array, unit: Array, by_row: Ar
         _outputs_job(sources, (row_bias, column_bias), (first, second, head), rows, scratch, out)
 
 
-def _jobs(grad: Tensor) -> int:
-    """For each matrix."""
+@simd.cached
+def _measure(grad: Array, lines: Array, rates: Array) -> tuple[Array, ...]:
+    """As `features_plain.measure`."""
+    count, rows, columns = grad.shape
+    new, unit, recent = np.empty_like(lines), np.empty(count, np.float32), np.zeros((count, 2), np.float32)
+    by_row, by_column = np.empty((count, 6, rows), np.float32), np.empty((count, 6, columns), np.float32)
+    for b in range(count):
+        sums, lanes, total = simd.aligned((rows + columns + LANES,)), simd.aligned((LANES,)), 0.0
+        for r in range(rows):
+            along = splat(0)
+            for c in range(0, columns, LANES):
+                g = load_some(grad, (b * rows + r) * columns + c, min(LANES, columns - c))
+                along = along + g * g
+                store_at(sums, rows + c, load_at(sums, rows + c) + g * g)
+            store(lanes, 0, along)
+            sums[r] = lanes.sum()
+        for line in range(rows + columns):
+            mean = sums[line] / (columns if line < rows else rows)
+            for k in range(3):
+                new[b, k, line] = lines[b, k, line] + (mean - lines[b, k, line]) * rates[b, 4 + k]
+            total += new[b, 2, line] / (rows + columns)
+        total = total if total > NO_GRADIENT else 1.0
+        unit[b] = 1 / math.sqrt(total)
+        for features, first in (by_row, np.intp(0)), (by_column, rows):
+            for k in range(3):
+                for line in range(features.shape[2]):
+                    features[b, k, line] = new[b, k, first + line] / total
+                    features[b, 3 + k, line] = np.float32(1) / math.sqrt(features[b, k, line] + np.float32(GUARD))
+        for k in range(2):
+            recent[b, k] = by_row[b, k].sum() / rows
+    return new, unit, by_row, by_column, recent
+
+
+@simd.cached
+def _fold(sums: Array, by_row: Array, by_column: Array, recent: Array, first: Array, head: Array) -> tuple[Array, ...]:
+    """The features' mean squares; then the first layer with their normalisers and its biases, and the head."""
+    (count, width, _), rows, columns = first.shape, by_row.shape[2], by_column.shape[2]
+    squares, scaled = np.empty((count, OF_WEIGHTS), np.float32), np.empty((count, width, OF_WEIGHTS), np.float32)
+    biases = np.zeros((count, width, rows), np.float32), np.zeros((count, width, columns), np.float32)
+    jobs, gated = len(sums) // count, head.copy()
+    for b in range(count):
+        for k in range(OF_WEIGHTS):
+            total = 0.0
+            for job in range(b * jobs, (b + 1) * jobs):
+                total += sums[job, k].sum()
+            squares[b, k] = total / (rows * columns)
+            for unit in range(width):
+                scaled[b, unit, k] = first[b, unit, k] / math.sqrt(squares[b, k] + NORM_GUARD)
+        for k in range(OF_LINES):
+            side, total = k // 6, 0.0
+            feature = (by_row, by_column)[side][b, k % 6]
+            for x in feature:
+                total += x * x
+            for unit in range(width):
+                weight = np.float32(first[b, unit, OF_WEIGHTS + k] / math.sqrt(total / len(feature) + NORM_GUARD))
+                bias, constant = biases[side][b, unit], first[b, unit, -1] if k == 0 else np.float32(0)
+                for line in range(len(feature)):
+                    bias[line] += weight * feature[line] + constant
+        if not recent[b, 0] > STILL:
+            gated[b].fill(0)
+    return squares, biases[0], biases[1], scaled, gated
+
+
+def step(matrix: Matrix, network: Network, in_place: bool = False) -> Stepped:
+    """As `features.step`. All of it is compiled, since a small tensor's time would go to torch's calls."""
+    arrays = (np.ascontiguousarray(x.numpy(force=x.requires_grad)) for x in (*matrix, *network))
+    params, grad, old, lines, rates, first, second, head = arrays
+    count, rows, columns = grad.shape
+    jobs = min(rows, -(-rows * columns // _WEIGHTS_A_JOB))  # For each matrix.
+    moments, sums = old if in_place else np.empty_like(old), np.zeros((count * jobs, OF_WEIGHTS, LANES), np.float32)
+    out = np.empty((count, head.shape[1], rows, columns), np.float32)
+    lines, unit, by_row, by_column, recent = _measure(grad, lines, rates)
+    sources = params, grad, moments, unit, by_row, by_column
     simd.threads()
-    return min(grad.shape[1], -(-grad[0].numel() // _WEIGHTS_A_JOB))
-
-
-def _arrays(*tensors: Tensor) -> list[Array]:
-    return [x.numpy(force=True) for x in tensors]
-
-
-def update(sources: Sources, old: Tensor, rates: Tensor) -> Tensor:
-    """Writes the new moments, and gives each feature's sum of squares, [B, OF_WEIGHTS]."""
-    jobs = _jobs(sources[1])
-    sums = torch.zeros(len(old), jobs, OF_WEIGHTS, LANES, dtype=old.dtype)
-    _update(*_arrays(*sources, old, rates), jobs, sums.flatten(0, 1).numpy())
-    return sums.sum(3).sum(1)
-
-
-def outputs(sources: Sources, biases: Sources, layers: Sources) -> Tensor:
-    grad = sources[1]
-    out = grad.new_empty(len(grad), layers[2].shape[1], *grad.shape[1:])
-    _outputs(*_arrays(*sources, *biases, *layers), _jobs(grad), out.numpy())
-    return out
+    _update(*sources, old, rates, jobs, sums)
+    squares, row_bias, column_bias, first, head = _fold(sums, by_row, by_column, recent, first, head)
+    _outputs(*sources, row_bias, column_bias, first, second, head, jobs, out)
+    return Stepped(*map(torch.from_numpy, (out, moments, lines, squares, recent)))

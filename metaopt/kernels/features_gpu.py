@@ -1,4 +1,4 @@
-"""The two passes of `features.fused_step` on a GPU. A program takes BLOCK consecutive weights of one matrix."""
+"""The two passes of `features.step` on a GPU. A program takes BLOCK consecutive weights of one matrix."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from torch import Tensor
 from triton.language import tensor as Value
 from triton.language import tuple as Values
 
-from metaopt.kernels import features_plain
+from metaopt.kernels.features_plain import GUARD, OF_LINES, OF_WEIGHTS, Matrix, Network, Stepped, measure, normaliser
 
 BLOCK = tl.constexpr(256)
 OPTIONS = {"enable_fp_fusion": True}
-_GUARD, _FEATURES = tl.constexpr(features_plain.GUARD), tl.constexpr(features_plain.OF_WEIGHTS)
+_GUARD, _FEATURES = tl.constexpr(GUARD), tl.constexpr(OF_WEIGHTS)
 
 Sources = tuple[Tensor, ...]
 
@@ -114,15 +114,19 @@ def _launch(kernel: Any, tensors: Sources, *constants: int) -> None:
         kernel[(len(grad) * _blocks(grad),)](*(x.detach() for x in tensors), *grad.shape[1:], *constants, **OPTIONS)
 
 
-def update(sources: Sources, old: Tensor, rates: Tensor) -> Tensor:
-    """As `features_cpu.update`."""
-    sums = old.new_empty(len(old), _blocks(sources[1]), _FEATURES.value)
+def step(matrix: Matrix, network: Network, in_place: bool = False) -> Stepped:
+    """As `features.step`."""
+    lines, (count, *shape), width = measure(matrix), matrix.grad.shape, network.first.shape[1]
+    params, grad, old, rates = (x.contiguous() for x in (*matrix[:3], matrix.rates[:, :4]))
+    moments, sums = old if in_place else torch.empty_like(old), old.new_empty(count, _blocks(grad), OF_WEIGHTS)
+    sources = params, grad, moments, lines.unit, lines.by_row, lines.by_column
     _launch(update_kernel, (*sources, old, rates, sums))
-    return sums.sum(1)
-
-
-def outputs(sources: Sources, biases: Sources, layers: Sources) -> Tensor:
-    grad, width, count = sources[1], layers[0].shape[1], layers[2].shape[1]
-    out = grad.new_empty(len(grad), count, *grad.shape[1:])
-    _launch(outputs_kernel, (*sources, *biases, *layers, out), width, triton.next_power_of_2(width), count)
-    return out
+    squares = sums.sum(1) / grad[0].numel()
+    scales = normaliser(torch.cat([squares, lines.by_row.square().mean(2), lines.by_column.square().mean(2)], 1))
+    first, bias = network.first[:, :, :-1] * scales[:, None], network.first[:, :, -1:]
+    first, from_row, from_column = first.split([OF_WEIGHTS, OF_LINES // 2, OF_LINES // 2], 2)
+    biases = torch.baddbmm(bias, from_row, lines.by_row), torch.bmm(from_column, lines.by_column)
+    layers = (x.contiguous() for x in (first, network.second, network.head * lines.moving))
+    out = grad.new_empty(count, network.head.shape[1], *shape)
+    _launch(outputs_kernel, (*sources, *biases, *layers, out), width, triton.next_power_of_2(width), out.shape[1])
+    return Stepped(out, moments, lines.new, squares, lines.recent)

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 OF_WEIGHTS, OF_LINES = 16, 12  # Features that differ from weight to weight, and those of a whole row or column.
-MOMENTUM = 2  # The first of the three features that are averages of the gradient.
+WEIGHT, MOMENTUM = 1, 2  # The feature θ, and the first of the three that are averages of the gradient.
 SIGNED = 0, 1, 2, 3, 4, 6, 7, 8, 10, 11, 12, 13, 14, 15  # The features whose signs flip with those of θ and g.
 GUARD, NORM_GUARD = 1e-6, 1e-5
+NO_GRADIENT = 1e-24  # Below this mean square, the derivative of its inverse root overflows float32.
+STILL = 1e-10  # Of the recent mean square of gradients, over that of the long run.
 
 
 class Matrix(NamedTuple):
@@ -21,10 +23,8 @@ class Matrix(NamedTuple):
     params: Tensor  # [B, R, C]
     grad: Tensor  # [B, R, C]
     moments: Tensor  # [B, 4, R, C]: three averages of g, and one of g², before this step.
-    rates: Tensor  # [B, 4]: one minus their decays.
-    unit: Tensor  # [B]: one over the running root mean square.
-    by_row: Tensor  # [B, 3, R]: Adafactor's averages of g², after this step, in that unit.
-    by_column: Tensor  # [B, 3, C]
+    lines: Tensor  # [B, 3, R + C]: Adafactor's averages of g² over each row and column, likewise.
+    rates: Tensor  # [B, 7]: one minus the decays of both.
 
 
 class Network(NamedTuple):
@@ -35,28 +35,54 @@ class Network(NamedTuple):
     head: Tensor
 
 
-def of_lines(matrix: Matrix) -> tuple[Tensor, Tensor]:
-    """Features [B, 6, R] and [B, 6, C]: the averages, then their inverse roots, whose products are Adafactor's step."""
-    by_row, by_column = (torch.cat([x, (x + GUARD).rsqrt()], 1) for x in (matrix.by_row, matrix.by_column))
-    return by_row, by_column
+class Lines(NamedTuple):
+    new: Tensor  # As `Matrix.lines`, after this step.
+    unit: Tensor  # [B]: one over the running root mean square.
+    by_row: Tensor  # [B, 6, R]: the averages in that unit, then their inverse roots.
+    by_column: Tensor  # [B, 6, C]. The products of both roots are Adafactor's step.
+    recent: Tensor  # [B, 2]: the means of the two faster averages, in that unit.
+
+    @property
+    def moving(self) -> Tensor:
+        """[B, 1, 1]: 0 if the matrix has had no gradient of late, and else 1."""
+        return (self.recent[:, :1, None] > STILL).to(self.recent.dtype)
+
+
+class Stepped(NamedTuple):
+    outputs: Tensor  # [B, outputs, R, C]. They are 0 unless the matrix is `moving`.
+    moments: Tensor
+    lines: Tensor
+    mean_squares: Tensor  # [B, OF_WEIGHTS]: of those features, before they are normalised.
+    recent: Tensor  # As in `Lines`.
+
+
+def measure(matrix: Matrix) -> Lines:
+    squares = matrix.grad.square()
+    new = matrix.lines.lerp(torch.cat([squares.mean(2), squares.mean(1)], 1)[:, None], matrix.rates[:, 4:, None])
+    mean_square = new[:, -1].mean(1)
+    mean_square = mean_square.where(mean_square > NO_GRADIENT, 1)
+    averages = (new / mean_square[:, None, None]).split(list(squares.shape[1:]), 2)
+    by_row, by_column = (torch.cat([x, (x + GUARD).rsqrt()], 1) for x in averages)
+    return Lines(new, mean_square.rsqrt(), by_row, by_column, by_row[:, :2].mean(2))
 
 
 def normaliser(mean_squares: Tensor) -> Tensor:
     return (mean_squares + NORM_GUARD).rsqrt()
 
 
-def step(matrix: Matrix, network: Network) -> tuple[Tensor, Tensor]:
-    """The network's outputs [B, outputs, R, C], and the new moments."""
-    g, unit = matrix.grad[:, None], matrix.unit[:, None, None, None]
-    moments = matrix.moments.lerp(torch.cat([g, g, g, g * g], 1), matrix.rates[:, :, None, None])
+def step(matrix: Matrix, network: Network) -> Stepped:
+    lines = measure(matrix)
+    g, unit = matrix.grad[:, None], lines.unit[:, None, None, None]
+    moments = matrix.moments.lerp(torch.cat([g, g, g, g * g], 1), matrix.rates[:, :4, None, None])
     g, m, v = g * unit, moments[:, :3] * unit, moments[:, 3:] * unit * unit
-    by_row, by_column = of_lines(matrix)
-    by_row, by_column = torch.broadcast_tensors(by_row[:, :, :, None], by_column[:, :, None])
+    by_row, by_column = torch.broadcast_tensors(lines.by_row[:, :, :, None], lines.by_column[:, :, None])
     adam, adafactor = (v + GUARD).rsqrt(), by_row[:, 3:] * by_column[:, 3:]
     features = [g, matrix.params[:, None], m, v, m * adam, adam, g * adafactor, m * adafactor, by_row, by_column]
     x = torch.cat(features, 1).flatten(2)
-    x = x * normaliser(x.square().mean(2, keepdim=True))
+    mean_squares = x.square().mean(2)
+    x = x * normaliser(mean_squares)[:, :, None]
     for layer in network:
         x = torch.baddbmm(layer[:, :, -1:], layer[:, :, :-1], x)
-        x = x if layer is network.head else x.relu()
-    return x.unflatten(2, matrix.grad.shape[1:]), moments
+        x = x * lines.moving if layer is network.head else x.relu()
+    outputs = x.unflatten(2, matrix.grad.shape[1:])
+    return Stepped(outputs, moments, lines.new, mean_squares[:, :OF_WEIGHTS], lines.recent)

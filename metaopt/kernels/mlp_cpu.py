@@ -8,15 +8,17 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from numba import prange
 from torch import Tensor
 
 from metaopt.kernels import simd
 from metaopt.kernels.mlp import ACTIVATIONS
-from metaopt.kernels.simd import HALF, Array, compiled, inlined, parallel
-from metaopt.kernels.simd_blocks import product, transpose_block
+from metaopt.kernels.simd import HALF, LANES, Array, compiled, inlined, parallel
+from metaopt.kernels.simd_blocks import product, transpose
 
 _SIGMOID, _TANH = 0, 1
+_WORTH_SHARING = 2**20  # Weights times examples.
 _ZERO: Any = np.float32(0)  # A plain number would make numba compute in float64.
 _ONE: Any = np.float32(1)
 
@@ -45,11 +47,8 @@ def _transposed(stack: Array) -> Array:
             for row in range(rows):
                 for column in range(columns):
                     out[plane, column, row] = stack[plane, row, column]
-            continue
-        for top in range(0, rows, HALF):
-            for left in range(0, columns, HALF):
-                i, j = min(top, rows - HALF), min(left, columns - HALF)  # The last blocks overlap the ones before.
-                transpose_block((stack[plane], i * columns + j, columns, 0), (out[plane], j * rows + i, rows, 0))
+        else:
+            transpose((stack[plane], np.intp(0), columns), rows, columns, (out[plane], np.intp(0), rows))
     return out
 
 
@@ -158,7 +157,7 @@ def _row(
 def _rows(
     weights: Array, sizes: Array, activation: int, images: Array, labels: Array, out: Array, losses: Array, threads: int
 ) -> None:
-    sharing = len(out) // len(images)
+    sharing, parts = len(out) // len(images), len(out) // len(weights)
     for thread in prange(threads):
         first, end = thread * len(out) // threads, (thread + 1) * len(out) // threads
         for problem in range(first // sharing, (end + sharing - 1) // sharing):
@@ -166,7 +165,7 @@ def _rows(
             inputs = _transposed(own)
             for row in range(max(first, problem * sharing), min(end, (problem + 1) * sharing)):
                 out[row].fill(0)
-                losses[row] = _row(weights[row], sizes, activation, own, inputs, labels[problem], out[row])
+                losses[row] = _row(weights[row // parts], sizes, activation, own, inputs, labels[problem], out[row])
 
 
 def derivative(
@@ -180,7 +179,15 @@ def derivative(
     planes, images, answers = (np.ascontiguousarray(x.numpy(force=True)) for x in (weights, inputs, labels))
     if answers.view(np.uint64).max() >= sizes[-1]:
         raise IndexError(f"Labels must lie in 0 … {sizes[-1] - 1}.")
-    losses, out = weights.new_empty(len(planes)), weights.new_empty(planes.shape[::2])
-    threads = min(simd.threads(), len(planes))
+    (rows, _, size), (problems, batch, features) = planes.shape, images.shape
+    parts = 1  # Threads that have no row of their own take a part of a batch.
+    if rows == problems and size * batch >= _WORTH_SHARING:
+        parts = math.gcd(max(1, simd.threads() // rows), batch // math.gcd(batch, LANES))
+    images, answers = images.reshape(problems * parts, -1, features), answers.reshape(problems * parts, -1)
+    losses, out = weights.new_empty(rows * parts), weights.new_empty(rows * parts, size)
+    threads = min(simd.threads(), len(out))
     _rows(planes, np.array(sizes), ACTIVATIONS.index(activation), images, answers, out.numpy(), losses.numpy(), threads)
-    return losses, out
+    if parts == 1:
+        return losses, out
+    shares = out.new_full((rows, 1, parts), 1 / parts)
+    return losses.view(rows, parts).mean(1), torch.bmm(shares, out.view(rows, parts, size))[:, 0]

@@ -30,6 +30,7 @@ Vector = Any
 inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
 compiled = numba.njit(error_model="numpy", _nrt=False)
 allocating = numba.njit(error_model="numpy")
+cached = numba.njit(error_model="numpy", cache=True)
 parallel = numba.njit(error_model="numpy", parallel=True, cache=True)
 
 

@@ -149,7 +149,7 @@ def add_lane_sums(_: Any, a: Any, b: Any, depth: Any, out: Any, at: Any) -> Any:
 
 
 @intrinsic
-def transpose_block(_: Any, source: Any, target: Any) -> Any:
+def _transpose_block(_: Any, source: Any, target: Any) -> Any:
     """Transposes HALF × HALF numbers, whose rows are the operands' elements [i, 0]."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -164,3 +164,13 @@ def transpose_block(_: Any, source: Any, target: Any) -> Any:
             code.store(new(i, zero), row)
 
     return types.void(source, target), emit
+
+
+@compiled
+def transpose(source: tuple[Array, int, int], rows: int, columns: int, target: tuple[Array, int, int]) -> None:
+    """Each is an array, a start, and the distance between its rows. Both sizes are at least HALF."""
+    for top in range(0, rows, HALF):
+        for left in range(0, columns, HALF):
+            i, j = min(top, rows - HALF), min(left, columns - HALF)  # The last blocks overlap the ones before.
+            old, new = source[1] + i * source[2] + j, target[1] + j * target[2] + i
+            _transpose_block((source[0], old, source[2], 0), (target[0], new, target[2], 0))

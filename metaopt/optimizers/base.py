@@ -180,7 +180,7 @@ class Rule(nn.Module):
         view.__dict__.update(self.__dict__, **{"learn": learn} | values)
         return view
 
-    def adjusted(self, **numbers: float) -> Self:
+    def adjusted(self, **numbers: Any) -> Self:
         """As `replace`, for plain numbers, which must pass the constructor's checks."""
         for name in numbers:
             self.hyperparameter(name)

@@ -6,19 +6,26 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.linalg import vector_norm
 
 from metaopt.arguments import NonNegative
 from metaopt.kernels import features
-from metaopt.kernels.features_plain import MOMENTUM, OF_LINES, OF_WEIGHTS, SIGNED, Matrix, Network
+from metaopt.kernels.features_plain import (
+    MOMENTUM,
+    OF_LINES,
+    OF_WEIGHTS,
+    SIGNED,
+    STILL,
+    WEIGHT,
+    Matrix,
+    Network,
+    Stepped,
+)
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizers.arithmetic import plus_scaled, root
 from metaopt.optimizers.base import Memory, Now, Rule, Scope, rule
 from metaopt.optimizers.muon import orthogonalise
 
 _DECAYS = 0.9, 0.99, 0.999, 0.999, 0.9, 0.99, 0.999  # Of g, of g², and of g² over rows and columns.
-_NO_GRADIENT = 1e-24  # Below this mean square, the derivative of its inverse root overflows float32.
-_STILL = 1e-10  # Of the recent mean square of gradients, over that of the long run.
 _TIME_SCALES = 1, 3, 10, 30, 100, 300, 1_000, 3_000, 10_000, 30_000, 100_000
 
 
@@ -36,6 +43,7 @@ class PerParameterMLP(Rule):
     s is learned for each tensor, from how far its momenta exceed those of pure noise, from the size of its weights and
     from its shape. It starts at 1, and is bounded. Celo2 has neither s nor √columns, and leaves η to be tuned.
     With `mirrored`, d = MLP(θ, g) − MLP(−θ, −g). Such a rule favours no direction, so its errors cannot pile up.
+    A tensor that has had no gradient of late stays where it is.
     Untrained, the network passes on the momentum at 0.9, so meta-training starts from a rule that works.
     """
 
@@ -78,24 +86,27 @@ class PerParameterMLP(Rule):
         return memory
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
-        layout, count, new, steps = now.before.layout, len(now.params), Memory(), []
-        rates = (self.rates * (3 * self.log_rate_changes).exp()).clamp(max=1).expand(count, -1)
-        of_moments, of_lines, network = rates[:, :4].contiguous(), rates[:, 4:, None], self._network(now)
-        parts = zip(
-            layout.shapes.values(), *(x.split(layout.sizes, 1) for x in (now.before.params, now.grad)), strict=True
-        )
-        for index, (shape, *flat) in enumerate(parts):
-            params, grad = (x.reshape(count, *_as_matrix(shape)) for x in flat)
-            squares = grad.square()
-            lines = memory[f"{index}/lines"].lerp(torch.cat([squares.mean(2), squares.mean(1)], 1)[:, None], of_lines)
-            mean_square = lines[:, -1].mean(1)
-            mean_square = mean_square.where(mean_square > _NO_GRADIENT, 1)
-            by_line = (lines / mean_square[:, None, None]).split(list(grad.shape[1:]), 2)
-            matrix = Matrix(params, grad, memory[f"{index}/moments"], of_moments, mean_square.rsqrt(), *by_line)
-            outputs, moments = features.step(matrix, network, self.in_place)
-            new |= {f"{index}/moments": moments, f"{index}/lines": lines}
-            steps.append(self._step(outputs, matrix, moments, is_vector=len(shape) < 2).flatten(1))
-        return plus_scaled(now.params, -now.lr, torch.cat(steps, 1) if len(steps) > 1 else steps[0]), new
+        layout, count, new, steps = now.before.layout, now.params.shape[0], Memory(), []
+        rates, network = self._shared(now)
+        flat = (x.split_with_sizes(layout.sizes, 1) for x in (now.before.params, now.grad))
+        for index, (shape, *parts) in enumerate(zip(layout.shapes.values(), *flat, strict=True)):
+            params, grad = (x.reshape(count, *_as_matrix(shape)) for x in parts)
+            matrix = Matrix(params, grad, memory[f"{index}/moments"], memory[f"{index}/lines"], rates)
+            stepped = features.step(matrix, network, self.in_place)
+            new |= {f"{index}/moments": stepped.moments, f"{index}/lines": stepped.lines}
+            steps.append(self._step(stepped, rates, is_vector=len(shape) < 2).flatten(1))
+        step = torch.cat(steps, 1) if len(steps) > 1 else steps[0]
+        return plus_scaled(now.params, -now.lr, step, self.in_place), new
+
+    def _shared(self, now: Now) -> tuple[Tensor, Network]:
+        """The rates and the network. `TorchOptimizer` makes a view for each step, and calls it for each tensor."""
+        t = (now.plain_t if self.time else 0) if self.in_place else None
+        kept = vars(self).setdefault("_kept", {}) if isinstance(t, int) else {}
+        if (key := (t, now.params.shape[0])) not in kept:
+            kept.clear()
+            rates = (self.rates * (3 * self.log_rate_changes).exp()).clamp(max=1).expand(len(now.params), -1)
+            kept[key] = rates, self._network(now)
+        return kept[key]
 
     def _network(self, now: Now) -> Network:
         first, second, head = (x.expand(len(now.params), -1, -1) for x in (self.first, self.second, self.head))
@@ -113,23 +124,22 @@ class PerParameterMLP(Rule):
         head = torch.cat([torch.cat([d, -d, 0 * head[:, :1, -1:]], 2), torch.cat([a, a, head[:, 1:, -1:]], 2)], 1)
         return Network(torch.cat([first, first * self.flips], 1), second, head)
 
-    def _step(self, outputs: Tensor, matrix: Matrix, moments: Tensor, is_vector: bool) -> Tensor:
-        """A tensor that has had no gradient of late stays where it is."""
-        d, squares = outputs[:, 0], matrix.by_row[:, :2].mean(2)
-        moving = (squares[:, :1, None] > _STILL).to(d.dtype)
+    def _step(self, stepped: Stepped, rates: Tensor, is_vector: bool) -> Tensor:
         if self.output == "plain":
-            return d * (1e-3 * outputs[:, 1]).exp() * moving
+            d, a = stepped.outputs.unbind(1)
+            return d * (1e-3 * a).exp_()
+        d = stepped.outputs[:, 0]
         if self.output == "orthogonalised" and not is_vector:
             d = orthogonalise(d)
-        size = self._size(matrix, moments, squares, is_vector) * math.sqrt(d.shape[1])
-        return d * (moving * size / root(d.square().sum((1, 2), keepdim=True) + 1e-12))
+        size = self._size(stepped, rates, is_vector) * math.sqrt(d.shape[1])
+        return d * (size / root(d.square().sum((1, 2), keepdim=True) + 1e-12))
 
-    def _size(self, matrix: Matrix, moments: Tensor, squares: Tensor, is_vector: bool) -> Tensor:
+    def _size(self, stepped: Stepped, rates: Tensor, is_vector: bool) -> Tensor:
         """s, as [rows, 1, 1]. Gradients that are pure noise leave a momentum with rate/2 of their mean square."""
-        _, rows, columns = matrix.grad.shape
-        momenta = (vector_norm(moments[:, :2], dim=(2, 3)) * matrix.unit[:, None]).square() / (rows * columns)
-        drift = _contrast(momenta, squares * matrix.rates[:, :2] / 2 + _STILL)
-        weight = _contrast(vector_norm(matrix.params, dim=(1, 2)).square() / (columns if is_vector else rows), 1.0)
+        rows, columns = stepped.outputs.shape[2:]
+        momenta, weights = stepped.mean_squares[:, MOMENTUM : MOMENTUM + 2], stepped.mean_squares[:, WEIGHT]
+        drift = _contrast(momenta, stepped.recent * rates[:, :2] / 2 + STILL)
+        weight = _contrast(weights, 1.0 if is_vector else 1 / columns)
         fast, slow, heavy, wide, tall, base = self.sizing[..., int(is_vector), :].unbind(-1)
         aspect = 0 if is_vector else math.tanh(math.log(columns / rows) / 3)
         exponent = (

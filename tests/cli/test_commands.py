@@ -67,8 +67,12 @@ def test_an_entry_may_change_a_checkpoints_hyperparameters(trained, metaopt, res
 
 def test_a_learner_begins_with_a_pretrained_embedding(episodes, metaopt):
     metaopt(f"train {episodes} learner=nearest_neighbor learner.train_ways=3 run_dir=first")
-    metaopt(f"train {episodes} learner=matching_net_fce learner.train_shots=1 learner.train_queries=1 seed=1",
-            "trainer.updates=0", "pretraining.checkpoint=first", "run_dir=second")
+    metaopt(
+        f"train {episodes} learner=matching_net_fce learner.train_shots=1 learner.train_queries=1 seed=1",
+        "trainer.updates=0",
+        "pretraining.checkpoint=first",
+        "run_dir=second",
+    )
     first, second = (load_file(f"{x}/best.safetensors")["model.embedding.params"] for x in ("first", "second"))
     assert torch.equal(first, second)
 

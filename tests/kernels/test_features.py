@@ -30,8 +30,9 @@ def test_the_kernel_equals_the_plain_definition(name, device, batch, rows, colum
     moments, grad = torch.randn(batch, 4, rows, columns), torch.randn(batch, rows, columns)
     moments[:, 3].square_()
     grad[:, :, 1::5], moments[..., 1::5] = 0, 0  # Inputs that are always zero.
-    lines = torch.rand(batch, 3, rows), torch.rand(batch, 3, columns)
-    matrix = Matrix(torch.randn_like(grad), grad, moments, torch.rand(batch, 4), torch.rand(batch) + 0.5, *lines)
+    lines = torch.rand(batch, 3, rows + columns)
+    grad[2:], moments[2:], lines[2:] = 0, 0, 0  # A matrix that has had no gradient.
+    matrix = Matrix(torch.randn_like(grad), grad, moments, lines, torch.rand(batch, 7))
     network = Network(
         *(torch.randn(batch, m, n + 1) / n**0.5 for m, n in [(width, 28), (width, width), (outputs, width)])
     )
@@ -41,7 +42,7 @@ def test_the_kernel_equals_the_plain_definition(name, device, batch, rows, colum
         tree_map(lambda x: x.to(device), (matrix, network)),
     )
     for in_place in False, True:
-        got = features.fused_step(kernel, *sent, in_place)
+        got = kernel.step(*sent, in_place)
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4, check_dtype=False, check_device=False)
         assert (got[1].data_ptr() == sent[0].moments.data_ptr()) == in_place
 
@@ -50,7 +51,7 @@ def test_the_check_at_the_start_of_a_run_tells_a_wrong_kernel():
     from metaopt.kernels import features_cpu
 
     features.check(features_cpu, torch.device("cpu"), width=4, outputs=2)
-    spoilt = SimpleNamespace(update=features_cpu.update, outputs=lambda *given: 1.001 * features_cpu.outputs(*given))
+    spoilt = SimpleNamespace(step=lambda *given: [1.001 * x for x in features_cpu.step(*given)])
     with pytest.raises(ArithmeticError):
         features.check(spoilt, torch.device("cpu"), width=4, outputs=2)
 

@@ -54,6 +54,15 @@ def test_a_nan_row_shows_and_spoils_no_other(activation):
     assert torch.equal(grad[~loss.isnan()], before[~loss.isnan()])
 
 
+def test_threads_share_the_batch_of_a_lone_row(monkeypatch):
+    task, params, batch = draw("tanh", *SHAPES[0])
+    direction, results = torch.randn_like(params), []
+    for threads in 1, 4:
+        monkeypatch.setattr("metaopt.kernels.simd.threads", lambda threads=threads: threads)
+        results.append(derivatives(task, params, batch, direction, third=False))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("label", [-1, 7])
 def test_a_label_out_of_range_is_refused(label):
     task, params, batch = draw("relu", *SHAPES[2])
