@@ -60,6 +60,7 @@ mixture: []  # Such as [{task: {name: mnist}, optimizee: {name: mlp, width: [16,
 tasks_per_update: 1
 scaling: 0.0
 scaling_of: weight  # Or problem.
+vanishing: 0.0
 imitation: 0.0
 teacher: {name: adam, lr: 0.01}
 

@@ -14,18 +14,30 @@ runs:
       paper: [trainer.updates=50000]
     minutes: {quick: 0.6, cpu: 2, paper: 12}
 
-  mnist:
-    overrides: [task=mnist]
+  # A network with two layers has first gradients near e^-16. So p is 16, and the LSTM goes on to learn what to do with those.
+  mnist_first_stage:
+    overrides: [task=mnist, optimizer.p=16, evaluation.tasks=0]
     budgets:
-      cpu: [trainer.updates=16000, optimizer.p=16]  # With two layers, the first gradients lie below e^-10.
-      paper: &paper_length [trainer.updates=50000, trainer.unroll=20, evaluation.tasks=100]
-    minutes: {quick: 0.5, cpu: 10, paper: 60}
+      cpu: [trainer.updates=16000]
+      paper: [trainer.updates=50000, trainer.unroll=20]
+    minutes: {quick: 0.3, cpu: 10, paper: 60}
+  mnist:
+    overrides: [task=mnist, optimizer.p=16, init_from=@mnist_first_stage, vanishing=8, meta_optimizer.lr=0.004,
+                meta_optimizer.decay_share=0.8, trainer.validate_every=3000]
+    budgets: {paper: [evaluation.tasks=100]}
+    minutes: {quick: 0.2, cpu: 4, paper: 4}
   mnist_200_steps: &transfer
     command: compare
     overrides: [checkpoint=@mnist, evaluation.steps=200]
     minutes: {quick: 0.05, cpu: 1, paper: 2}
   mnist_40_units: {<<: *transfer, overrides: [checkpoint=@mnist, optimizee.width=40]}
-  mnist_two_layers: {<<: *transfer, overrides: [checkpoint=@mnist, optimizee.depth=2]}
+  mnist_two_layers:
+    command: compare
+    overrides: [checkpoint=@mnist, optimizee.depth=2]
+    budgets:  # Its problems differ widely.
+      cpu: &many_problems [evaluation.tasks=256, evaluation.tuning_tasks=16]
+      paper: *many_problems
+    minutes: {quick: 0.05, cpu: 3, paper: 3}
   mnist_relu: {<<: *transfer, overrides: [checkpoint=@mnist, optimizee.activation=relu]}
   updates:
     command: probe
@@ -36,7 +48,7 @@ runs:
     overrides: [task=mnist, optimizer=rnnprop, scaling=3.0]
     budgets:
       cpu: [trainer.updates=8000]
-      paper: *paper_length
+      paper: &paper_length [trainer.updates=50000, trainer.unroll=20, evaluation.tasks=100]
     minutes: {quick: 0.5, cpu: 12, paper: 80}
   rnnprop_200_steps: {<<: *transfer, overrides: [checkpoint=@rnnprop, evaluation.steps=200]}
   rnnprop_40_units: {<<: *transfer, overrides: [checkpoint=@rnnprop, optimizee.width=40]}
@@ -67,7 +79,8 @@ runs:
     overrides: [task=style_transfer]
     budgets:
       quick: *few_steps
-      cpu: [trainer.updates=1000]
+      cpu: [trainer.updates=720, trainer.validate_every=240, trainer.validation_tasks=2, evaluation.tasks=6,
+            evaluation.tuning_tasks=2, evaluation.tune_mean_loss=false, "evaluation.rates=[0.03,3]"]
       paper: [trainer.updates=20000, trainer.unroll=32, evaluation.tasks=100]
     minutes: {quick: 0.2, cpu: 45, paper: 650}
   art_transfer:
@@ -107,7 +120,7 @@ tables:
       MNIST, ReLU: {run: mnist_relu, published: 7.4}
     notes:
       - The published ratios are read off the paper's figures. With ReLU, the paper's LSTM fails.
-      - On MNIST, budget=cpu preprocesses gradients with p = 16, where the paper has 10.
+      - On MNIST, p is 16 where the paper has 10, and the last 3,000 updates shrink the first gradients of some problems.
       - &recipe >-
         Meta-training follows metaopt's default recipe for each task, and not the paper's: a zeroed output layer, a
         smaller output scale, and Adam with warmup and decay. budget=paper has the length of the authors' code.

@@ -2,11 +2,11 @@ title: "Ravi and Larochelle 2017: Optimization as a Model for Few-Shot Learning"
 
 budgets:
   quick: [trainer.updates=4, trainer.validation_tasks=4, evaluation.tasks=8, evaluation.tuning_tasks=1]
-  cpu: []
+  cpu: [evaluation.curve_tasks=50]
   paper: []
 
 runs:
-  # One classifier of the training classes. At `quick` and `cpu`, the Meta-Learner LSTM and MAML start from it too.
+  # One classifier of the training classes. At `quick` and `cpu`, every other row starts from it.
   pretrained:
     overrides: [task=miniimagenet, learner=nearest_neighbor]
     budgets:
@@ -24,6 +24,8 @@ runs:
     overrides: [task=miniimagenet, optimizer=finetune, pretraining.checkpoint=@pretrained]
     budgets: &finetune
       quick: [trainer.horizon=2]
+      cpu: [start.head=zero, trainer.horizon=5, trainer.validation_tasks=30, evaluation.tuning_tasks=30,
+            "evaluation.rates=[0.01,0.3]"]
       paper: [optimizee.filters=64, task.batch_norm=support]
     minutes: {quick: 0.1, cpu: 10, paper: 25}
   finetune_5shot:
@@ -35,7 +37,8 @@ runs:
   matching_net_5shot:
     overrides: [task=miniimagenet, task.shots=5, learner=matching_net]
     budgets: &matching
-      cpu: [trainer.updates=25000, trainer.minutes=55, trainer.validate_every=2500]
+      quick: &shared_start [pretraining.checkpoint=@pretrained]
+      cpu: [pretraining.checkpoint=@pretrained, learner.logit_scale=4, meta_optimizer.lr=0.0001, trainer.updates=500]
       paper: [trainer.updates=75000, trainer.validate_every=2500, optimizee.filters=64, optimizee.dropout=0.1,
               task.flip=false, task.shift=0, learner.train_queries=15, meta_optimizer.lr=0.0001,
               meta_optimizer.decay=none]
@@ -56,15 +59,15 @@ runs:
   meta_lstm_1shot:
     overrides: [task=miniimagenet, optimizer=meta_lstm, "evaluation.baselines=[]"]
     budgets:
-      quick: &shared_start [pretraining.checkpoint=@pretrained]
-      cpu: *shared_start
+      quick: *shared_start
+      cpu: [pretraining.checkpoint=@pretrained, trainer.updates=1500, trainer.validate_every=1500]
       paper: [experiment=ravi2017_1shot]
     minutes: {quick: 0.6, cpu: 10, paper: 350}
   meta_lstm_5shot:
     overrides: [task=miniimagenet, task.shots=5, optimizer=meta_lstm, "evaluation.baselines=[]"]
     budgets:
       quick: *shared_start
-      cpu: *shared_start
+      cpu: [pretraining.checkpoint=@pretrained, trainer.updates=1000, trainer.validate_every=1000]
       paper: [experiment=ravi2017_5shot]
     minutes: {quick: 0.1, cpu: 18, paper: 280}
 
@@ -73,7 +76,7 @@ runs:
     budgets: &maml
       quick: [start.pretrained=true, start.head=class_means, pretraining.checkpoint=@pretrained, trainer.meta_batch=1]
       cpu: [start.pretrained=true, start.head=class_means, pretraining.checkpoint=@pretrained, trainer.meta_batch=2,
-            optimizer.lr=0.003, meta_optimizer.lr=0.0001, trainer.updates=1000, trainer.minutes=25]
+            optimizer.lr=0.003, meta_optimizer.lr=0.0001, trainer.updates=150]
       paper: [trainer.updates=60000, trainer.validate_every=2500, task.batch_norm=transductive, task.flip=false,
               task.shift=0, meta_optimizer.clip_value=10, meta_optimizer.decay=none]
     minutes: {quick: 0.1, cpu: 12, paper: 950}
@@ -85,13 +88,16 @@ runs:
   protonet_1shot:
     overrides: [task=miniimagenet, learner=protonet]
     budgets:
-      cpu: &protonet [trainer.updates=12000, trainer.minutes=28, trainer.validate_every=2000]
+      quick: *shared_start
+      cpu: &protonet [pretraining.checkpoint=@pretrained, optimizee.feature_norm=2.5, meta_optimizer.lr=0.0003,
+                      trainer.updates=800, trainer.validate_every=800]
       paper: [trainer.updates=20000, trainer.validate_every=2000, optimizee.filters=64, learner.train_ways=30,
               learner.train_queries=15]
     minutes: {quick: 0.1, cpu: 24, paper: 550}
   protonet_5shot:
     overrides: [task=miniimagenet, task.shots=5, learner=protonet]
     budgets:
+      quick: *shared_start
       cpu: *protonet
       paper: [trainer.updates=20000, trainer.validate_every=2000, optimizee.filters=64, learner.train_queries=15]
     minutes: {quick: 0.1, cpu: 29, paper: 450}
@@ -109,7 +115,8 @@ tables:
       ProtoNet: {run: protonet_1shot, published: 0.4942, ci95: 0.0078}
     notes: &notes
       - MAML's published value is from Finn et al. 2017 and is transductive. ProtoNet's is from Snell et al. 2017.
-      - budget=paper follows each method's own network and recipe. The other budgets use 32 filters, flips and shifts.
+      - budget=paper follows each method's own network and recipe. The other budgets use 32 filters, flips and shifts,
+        and every row goes on from the network of the nearest neighbour. Their ProtoNet has features of a fixed length.
   - title: "Table 1: miniImageNet, 5-way 5-shot"
     figure: accuracy
     rows:

@@ -126,7 +126,7 @@ def build_lessons(config: Section, task: Task) -> Lessons:
             tasks.append(build_task(drawn).to(task.device))
     teacher = build_rule("teacher", config["teacher"]) if config["imitation"] else None
     with checking(""):
-        keys = "tasks_per_update", "scaling", "scaling_of", "imitation"
+        keys = "tasks_per_update", "scaling", "scaling_of", "vanishing", "imitation"
         return Lessons(mixture=tasks, teacher=teacher, **{key: config[key] for key in keys})
 
 

@@ -115,6 +115,10 @@ class Task:
             (grad,) = torch.autograd.grad(loss.sum(), params, create_graph=differentiable)
         return loss if differentiable else loss.detach(), grad, buffers
 
+    def shown(self, grad: Tensor, problems: Problems, steps: Tensor) -> Tensor:
+        """The gradient as the rule gets it, after that many steps [rows, 1]."""
+        return grad
+
     def hessian(self, params: Tensor, buffers: Buffers, batch: Batch, differentiable: bool = False) -> Tensor:
         """[rows, P, P]."""
         differentiable = differentiable and params.requires_grad

@@ -25,8 +25,8 @@ class Imitation(Estimator):
     def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
         state, proposals, errors, sizes = run.state, [], [], []
         for step in unroll(task, self.teacher, run._replace(state=state._replace(memory=run.carried)), steps):
-            taught = step.after.state
-            state = method.rule.forward(state._replace(params=step.params), step.grad, step.loss)
+            taught, grad = step.after.state, task.shown(step.grad, run.problems, state.step)
+            state = method.rule.forward(state._replace(params=step.params), grad, step.loss)
             proposals.append(state.params)
             errors.append(state.params.detach() - taught.params)
             sizes.append((taught.params - step.params).square().sum(1))

@@ -23,6 +23,7 @@ class Lessons:
 
     - `mixture`: tasks to train on in its place. They take turns, `tasks_per_update` at a time.
     - `scaling`: the spread of random scaling, with a factor for each weight or for each problem.
+    - `vanishing`: the most by which the logarithms of some problems' first gradients are lowered. See `Scaled`.
     - `imitation`: the share of updates in which the rule imitates `teacher`.
     """
 
@@ -30,11 +31,12 @@ class Lessons:
     tasks_per_update: Count = 1
     scaling: Annotated[float, pydantic.Field(ge=0, le=20)] = 0.0
     scaling_of: ScalingOf = "weight"
+    vanishing: Annotated[float, pydantic.Field(ge=0, le=20)] = 0.0
     imitation: Decay = 0.0
     teacher: Rule | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.mixture or self.scaling or self.imitation)
+        return bool(self.mixture or self.scaling or self.vanishing or self.imitation)
 
     def source(
         self,
@@ -45,12 +47,16 @@ class Lessons:
         unrolls: Callable[[Task, Estimator, int], Source],
     ) -> Source:
         if self and method.start.weights is not None:
-            raise UserError("A mixture, scaling and imitation teach a rule, from random starts. Set start=random.")
+            raise UserError(
+                "A mixture, scaling, vanishing and imitation teach a rule, from random starts. Set start=random."
+            )
         if self.imitation and not (self.teacher and self.teacher.tunable and not self.teacher.learn):
             raise UserError("Imitation needs a hand-designed teacher, such as {name: adam, lr: 0.01}.")
         for other in self.mixture:
             method.check(other)
-        tasks = [Scaled(x, self.scaling, self.scaling_of) if self.scaling else x for x in self.mixture or [task]]
+        tasks = list(self.mixture or [task])
+        if self.scaling or self.vanishing:
+            tasks = [Scaled(x, self.scaling, self.scaling_of, self.vanishing) for x in tasks]
         if not (self.mixture or self.imitation):
             return unrolls(tasks[0], estimator, seed)
         estimators = [estimator, Imitation(self.teacher)] if self.imitation and self.teacher else [estimator]

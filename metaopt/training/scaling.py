@@ -1,7 +1,8 @@
-"""Random scaling (Lv et al. 2017): the same problem, with gradients and steps of other sizes."""
+"""The same problems, with gradients and steps of other sizes."""
 
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from metaopt.arguments import Split
@@ -10,6 +11,7 @@ from metaopt.optimizees.optimizee import Buffers
 from metaopt.tasks.base import Batch, Problems, Task
 
 ScalingOf = Literal["weight", "problem"]
+_VANISHING_STEPS = 50
 
 
 class _ScaledBatch(NamedTuple):
@@ -18,11 +20,17 @@ class _ScaledBatch(NamedTuple):
 
 
 class Scaled(Task):
-    """f(c·θ) from θ_0/c, with c = exp(U(−spread, spread)) drawn for each weight, or once for a problem."""
+    """Lv et al. 2017: f(c·θ) from θ_0/c, with c = exp(U(−spread, spread)) for each weight, or for each problem.
 
-    def __init__(self, task: Task, spread: float, of: ScalingOf) -> None:
-        self.task, self.spread, self.of = task, spread, of
+    With `vanishing`, a third of the problems begin as those of a deeper network do. The rule is shown the gradient of
+    all but the last layer times e^−d, where d starts at 0.4 to 1 times `vanishing`, and falls to 0 over 50 steps.
+    """
+
+    def __init__(self, task: Task, spread: float, of: ScalingOf, vanishing: float = 0.0) -> None:
+        self.task, self.spread, self.of, self.vanishing = task, spread, of, vanishing
         self.layout, self.device, self.dtype = task.layout, task.device, task.dtype
+        in_body = torch.tensor([name not in self.layout.head for name in self.layout.shapes])
+        self.body = in_body.repeat_interleave(torch.tensor(self.layout.sizes)).to(self.device, self.dtype)
 
     @property
     def rows_at_once(self) -> int:
@@ -30,7 +38,11 @@ class Scaled(Task):
 
     def sample(self, draws: Draws, split: Split) -> Problems:
         problems = self.task.sample(draws, split)
-        return problems._replace(data=problems.data | {"scale": self._scale(draws.fork("start"))})
+        own = {"scale": self._scale(draws.fork("start"))}
+        if self.vanishing:
+            chance, share = draws.fork("vanishing").uniform(2).to(self.dtype).split(1, 1)
+            own["depth"] = (chance < 1 / 3) * (0.4 + 0.6 * share) * self.vanishing
+        return problems._replace(data=problems.data | own)
 
     def initial_params(self, draws: Draws) -> Tensor:
         return self.task.initial_params(draws) / self._scale(draws)
@@ -52,6 +64,12 @@ class Scaled(Task):
     ) -> tuple[Tensor, Tensor, Buffers]:
         loss, grad, buffers = self.task.gradient(_times(params, batch.scale), buffers, batch.plain, differentiable)
         return loss, _times(grad, batch.scale), buffers
+
+    def shown(self, grad: Tensor, problems: Problems, steps: Tensor) -> Tensor:
+        if not self.vanishing:
+            return grad
+        depth = _times((1 - steps / _VANISHING_STEPS).clamp(min=0), problems.data["depth"])
+        return grad * (-depth * self.body).exp()
 
     def _scale(self, draws: Draws) -> Tensor:
         uniform = draws.fork("scale").uniform(self.layout.size if self.of == "weight" else 1)

@@ -38,6 +38,8 @@ def unroll(task: Task, rule: Rule, run: Run, steps: int, second_order: bool = Fa
         params = run.state.params
         at = params, run.buffers, task.batch(run.problems, step), second_order
         loss, grad, buffers = task.gradient(*at)
-        state = rule.forward(run.state, grad, loss, partial(task.hessian, *at))
+        state = rule.forward(
+            run.state, task.shown(grad, run.problems, run.state.step), loss, partial(task.hessian, *at)
+        )
         run = Run(run.problems, state, buffers, step + 1, run.carried)
         yield announced(rule, Step(params, loss, grad, run))

@@ -6,6 +6,7 @@ import torch
 
 from metaopt.draws import Draws
 from metaopt.errors import UserError
+from metaopt.optimizees import Layout
 from metaopt.optimizers import SGD, Adam, CoordinatewiseLSTM
 from metaopt.optimizers.mlp import PerParameterMLP
 from metaopt.tasks import Quadratics, Task
@@ -13,6 +14,7 @@ from metaopt.training import PES, ESSingle, Lessons, Method, Trainer, Truncated
 from metaopt.training.curriculum import Curriculum
 from metaopt.training.imitation import Imitation
 from metaopt.training.scaling import Scaled
+from metaopt.training.unroll import unroll
 
 
 def rate():
@@ -51,6 +53,25 @@ def test_scaling_keeps_the_loss_and_scales_the_gradient(of):
     torch.testing.assert_close(scaled.gradient(*at)[1], Task.gradient(scaled, *at)[1])
     factors = (runs[0].state.params / runs[1].state.params).log()
     assert 0.5 < factors.abs().max() <= 3 and (factors.std(1).max() < 1e-5) == (of == "problem")
+
+
+def test_vanishing_shrinks_the_steps_of_the_body_but_not_the_objectives_gradient():
+    plain, method = Quadratics(4), Method(SGD(lr=1.0))
+    plain.layout = Layout({"body": (3,), "head": (1,)}, head=("head",))
+    task = Scaled(plain, 0.0, "weight", vanishing=2.0)
+    run = method.begin(task, task.sample(Draws.of(0, "test", range(300)), "train"), 100, copies=2)
+
+    def depths(taken):
+        (step,) = unroll(task, method.rule, run._replace(state=run.state._replace(step=run.state.step + taken)), 1)
+        torch.testing.assert_close(step.grad, plain.gradient(step.params, {}, run.problems.data)[1])
+        return (step.grad / (step.params - step.after.state.params)).log()
+
+    first = depths(0)
+    shrunk = first[first[:, 0] > 0.1]
+    assert len(shrunk) == pytest.approx(200, abs=50) and 0.79 < shrunk[:, :3].min() < shrunk.max() < 2.01
+    torch.testing.assert_close(
+        [first[:, 3], depths(25), depths(60)], [0 * first[:, 3], first / 2, 0 * first], atol=0.01, rtol=0
+    )
 
 
 def test_imitation_finds_the_teachers_rate(tmp_path):
