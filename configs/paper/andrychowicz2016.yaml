@@ -22,7 +22,7 @@ runs:
       paper: [trainer.updates=50000, trainer.unroll=20]
     minutes: {quick: 0.3, cpu: 10, paper: 60}
   mnist:
-    overrides: [task=mnist, optimizer.p=16, init_from=@mnist_first_stage, vanishing=8, meta_optimizer.lr=0.004,
+    overrides: [task=mnist, optimizer.p=16, init_from=@mnist_first_stage, vanishing=8, meta_optimizer.lr=0.002,
                 meta_optimizer.decay_share=0.8, trainer.validate_every=3000]
     budgets: {paper: [evaluation.tasks=100]}
     minutes: {quick: 0.2, cpu: 4, paper: 4}

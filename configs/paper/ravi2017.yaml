@@ -67,7 +67,7 @@ runs:
     overrides: [task=miniimagenet, task.shots=5, optimizer=meta_lstm, "evaluation.baselines=[]"]
     budgets:
       quick: *shared_start
-      cpu: [pretraining.checkpoint=@pretrained, trainer.updates=1000, trainer.validate_every=1000]
+      cpu: [pretraining.checkpoint=@pretrained, trainer.updates=600, trainer.validate_every=600]
       paper: [experiment=ravi2017_5shot]
     minutes: {quick: 0.1, cpu: 18, paper: 280}
 
@@ -76,7 +76,7 @@ runs:
     budgets: &maml
       quick: [start.pretrained=true, start.head=class_means, pretraining.checkpoint=@pretrained, trainer.meta_batch=1]
       cpu: [start.pretrained=true, start.head=class_means, pretraining.checkpoint=@pretrained, trainer.meta_batch=2,
-            optimizer.lr=0.003, meta_optimizer.lr=0.0001, trainer.updates=150]
+            optimizer.lr=0.003, meta_optimizer.lr=0.0001, trainer.updates=100]
       paper: [trainer.updates=60000, trainer.validate_every=2500, task.batch_norm=transductive, task.flip=false,
               task.shift=0, meta_optimizer.clip_value=10, meta_optimizer.decay=none]
     minutes: {quick: 0.1, cpu: 12, paper: 950}
@@ -90,7 +90,7 @@ runs:
     budgets:
       quick: *shared_start
       cpu: &protonet [pretraining.checkpoint=@pretrained, optimizee.feature_norm=2.5, meta_optimizer.lr=0.0003,
-                      trainer.updates=800, trainer.validate_every=800]
+                      trainer.updates=500]
       paper: [trainer.updates=20000, trainer.validate_every=2000, optimizee.filters=64, learner.train_ways=30,
               learner.train_queries=15]
     minutes: {quick: 0.1, cpu: 24, paper: 550}
