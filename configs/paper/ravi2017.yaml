@@ -14,7 +14,7 @@ runs:
             learner.neighbor_loss=2.0, meta_optimizer=adamw, meta_optimizer.lr=0.003,
             meta_optimizer.weight_decay=0.05, meta_optimizer.warmup=100]
       paper: [optimizee.filters=64, task.flip=false, task.shift=0, meta_optimizer.decay=none]
-    minutes: {quick: 0.3, cpu: 20, paper: 110}
+    minutes: {quick: 0.3, cpu: 30, paper: 110}
   nearest_neighbor_5shot:
     command: evaluate
     overrides: [checkpoint=@pretrained, task.shots=5]
@@ -27,11 +27,11 @@ runs:
       cpu: [start.head=zero, trainer.horizon=5, trainer.validation_tasks=30, evaluation.tuning_tasks=30,
             "evaluation.rates=[0.01,0.3]"]
       paper: [optimizee.filters=64, task.batch_norm=support]
-    minutes: {quick: 0.1, cpu: 10, paper: 25}
+    minutes: {quick: 0.1, cpu: 3, paper: 25}
   finetune_5shot:
     overrides: [task=miniimagenet, task.shots=5, optimizer=finetune, pretraining.checkpoint=@pretrained]
     budgets: *finetune
-    minutes: {quick: 0.1, cpu: 20, paper: 50}
+    minutes: {quick: 0.1, cpu: 7, paper: 50}
 
   # As in the authors' code, Matching Networks train on 5-shot episodes for both columns.
   matching_net_5shot:
@@ -42,7 +42,7 @@ runs:
       paper: [trainer.updates=75000, trainer.validate_every=2500, optimizee.filters=64, optimizee.dropout=0.1,
               task.flip=false, task.shift=0, learner.train_queries=15, meta_optimizer.lr=0.0001,
               meta_optimizer.decay=none]
-    minutes: {quick: 0.1, cpu: 30, paper: 400}
+    minutes: {quick: 0.1, cpu: 2, paper: 400}
   matching_net_1shot:
     command: evaluate
     overrides: [checkpoint=@matching_net_5shot, task.shots=1]
@@ -50,7 +50,7 @@ runs:
   matching_net_fce_5shot:
     overrides: [task=miniimagenet, task.shots=5, learner=matching_net_fce]
     budgets: *matching
-    minutes: {quick: 0.2, cpu: 57, paper: 2500}
+    minutes: {quick: 0.2, cpu: 5, paper: 2500}
   matching_net_fce_1shot:
     command: evaluate
     overrides: [checkpoint=@matching_net_fce_5shot, task.shots=1]
@@ -62,14 +62,14 @@ runs:
       quick: *shared_start
       cpu: [pretraining.checkpoint=@pretrained, trainer.updates=1500, trainer.validate_every=1500]
       paper: [experiment=ravi2017_1shot]
-    minutes: {quick: 0.6, cpu: 10, paper: 350}
+    minutes: {quick: 0.6, cpu: 8, paper: 350}
   meta_lstm_5shot:
     overrides: [task=miniimagenet, task.shots=5, optimizer=meta_lstm, "evaluation.baselines=[]"]
     budgets:
       quick: *shared_start
       cpu: [pretraining.checkpoint=@pretrained, trainer.updates=600, trainer.validate_every=600]
       paper: [experiment=ravi2017_5shot]
-    minutes: {quick: 0.1, cpu: 18, paper: 280}
+    minutes: {quick: 0.1, cpu: 8, paper: 280}
 
   maml_1shot:
     overrides: [task=miniimagenet, optimizer=maml, evaluation.steps=10, "evaluation.baselines=[]"]
@@ -79,11 +79,11 @@ runs:
             optimizer.lr=0.003, meta_optimizer.lr=0.0001, trainer.updates=100]
       paper: [trainer.updates=60000, trainer.validate_every=2500, task.batch_norm=transductive, task.flip=false,
               task.shift=0, meta_optimizer.clip_value=10, meta_optimizer.decay=none]
-    minutes: {quick: 0.1, cpu: 12, paper: 950}
+    minutes: {quick: 0.1, cpu: 3, paper: 950}
   maml_5shot:
     overrides: [task=miniimagenet, task.shots=5, optimizer=maml, evaluation.steps=10, "evaluation.baselines=[]"]
     budgets: *maml
-    minutes: {quick: 0.2, cpu: 28, paper: 2500}
+    minutes: {quick: 0.2, cpu: 10, paper: 2500}
 
   protonet_1shot:
     overrides: [task=miniimagenet, learner=protonet]
@@ -93,14 +93,14 @@ runs:
                       trainer.updates=500]
       paper: [trainer.updates=20000, trainer.validate_every=2000, optimizee.filters=64, learner.train_ways=30,
               learner.train_queries=15]
-    minutes: {quick: 0.1, cpu: 24, paper: 550}
+    minutes: {quick: 0.1, cpu: 3, paper: 550}
   protonet_5shot:
     overrides: [task=miniimagenet, task.shots=5, learner=protonet]
     budgets:
       quick: *shared_start
       cpu: *protonet
       paper: [trainer.updates=20000, trainer.validate_every=2000, optimizee.filters=64, learner.train_queries=15]
-    minutes: {quick: 0.1, cpu: 29, paper: 450}
+    minutes: {quick: 0.1, cpu: 4, paper: 450}
 
 tables:
   - title: "Table 1: miniImageNet, 5-way 1-shot"
