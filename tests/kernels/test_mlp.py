@@ -55,7 +55,7 @@ def test_a_nan_row_shows_and_spoils_no_other(activation):
 
 
 def test_threads_share_the_batch_of_a_lone_row(monkeypatch):
-    task, params, batch = draw("tanh", *SHAPES[0])
+    task, params, batch = draw("tanh", 784, 50, 1, 128, 1, 1)
     direction, results = torch.randn_like(params), []
     for threads in 1, 4:
         monkeypatch.setattr("metaopt.kernels.simd.threads", lambda threads=threads: threads)
