@@ -51,7 +51,12 @@ def test_the_check_at_the_start_of_a_run_tells_a_wrong_kernel():
     from metaopt.kernels import features_cpu
 
     features.check(features_cpu, torch.device("cpu"), width=4, outputs=2)
-    spoilt = SimpleNamespace(step=lambda *given: [1.001 * x for x in features_cpu.step(*given)])
+
+    def step(*given):
+        stepped = features_cpu.step(*given)
+        return stepped._replace(outputs=1.001 * stepped.outputs)
+
+    spoilt = SimpleNamespace(step=step)
     with pytest.raises(ArithmeticError):
         features.check(spoilt, torch.device("cpu"), width=4, outputs=2)
 
