@@ -98,9 +98,10 @@ def _copy_state(state: Array, sizes: Sizes, span: Span, tape: Array, page: int, 
 
 @compiled
 def _forward(weights: Array, sizes: Sizes, tape: Array, page: int, after: int, soon: tuple[Array, Array, int]) -> None:
-    """Takes a step, and puts the new state on the page `after`. If that is the same page, no gates are kept.
+    """Takes a step, and puts the new state on the page `after`, which may be the same.
 
-    A state has more rows than a CPU's own prefetcher can follow, so those needed `soon` are fetched here.
+    Each loop has one nonlinearity, since the constants of two would not fit in 16 registers. A state has more rows than
+    a CPU's own prefetcher can follow, so those needed `soon` are fetched here.
     """
     _, width, layers, _ = sizes
     old, new, column = soon
@@ -108,28 +109,25 @@ def _forward(weights: Array, sizes: Sizes, tape: Array, page: int, after: int, s
         start, rows, columns, x = _layer(sizes, layer)
         gates = page + x + columns
         times_rows((weights, start, columns, 1), rows, columns, tape, page + x, tape, gates)
+        for row in range(2 * width):
+            store(tape, gates + row, sigmoid(load(tape, gates + row)))
+            if after == page:
+                line = (2 * layer * width + row) * old.shape[1] + column
+                for end in HALF - 1, LANES - 1:
+                    prefetch(old, line + end + LANES)
+                    prefetch(new, line + end)
+        for at in range(gates + 3 * width, gates + 4 * width):
+            store(tape, at, sigmoid(load(tape, at)))
         for at in range(gates, gates + width):
-            i, f = sigmoid(load(tape, at)), sigmoid(load(tape, at + width))
-            g, o = tanh(load(tape, at + 2 * width)), sigmoid(load(tape, at + 3 * width))
+            i, f, g = load(tape, at), load(tape, at + width), tanh(load(tape, at + 2 * width))
+            store(tape, at + 2 * width, g)
             store(tape, at + 4 * width + after - page, f * load(tape, at + 4 * width) + i * g)
-            store(tape, at + 3 * width, o)
-            if after != page:
-                store(tape, at, i)
-                store(tape, at + width, f)
-                store(tape, at + 2 * width, g)
-            else:
-                for part in range(2):
-                    line = ((2 * layer + part) * width + at - gates) * old.shape[1] + column
-                    for end in HALF - 1, LANES - 1:
-                        prefetch(old, line + end + LANES)
-                        prefetch(new, line + end)
         for at in range(gates, gates + width):
             squashed = tanh(load(tape, at + 4 * width + after - page))
             h = load(tape, at + 3 * width) * squashed
             store(tape, at - width - 1 + after - page, h)
+            store(tape, at + 5 * width, squashed)
             store(tape, at + 6 * width, h)  # The next layer's input.
-            if after != page:
-                store(tape, at + 5 * width, squashed)
 
 
 @compiled

@@ -15,8 +15,8 @@ from numba.extending import intrinsic
 from metaopt.kernels.simd import HALF, LANES, Array, compiled, inlined
 
 Operand = tuple[Array, int, int, int]
-# AVX-512 has 32 registers, and other CPUs have room for half as many sums.
-TALL, SUM_ROWS, SUM_COLUMNS = (8, 4, 6) if HALF == 16 else (4, 4, 3)
+# AVX-512 has 32 registers and AVX2 has 16. They must hold a block's sums, SUM_ROWS factors and one more.
+TALL, SUM_ROWS, SUM_COLUMNS = (8, 4, 6) if HALF == 16 else (5, 3, 4)
 SUMS = -(-SUM_ROWS * SUM_COLUMNS // HALF) * HALF  # The room that a block of `add_lane_sums` takes.
 
 _REGISTER = ir.VectorType(ir.FloatType(), HALF)
@@ -133,8 +133,8 @@ def add_lane_sums(_: Any, a: Any, b: Any, depth: Any, out: Any, at: Any) -> Any:
         code = _Emitter(context, builder)
         left, right = (code.pointers(signature.args[n], args[n]) for n in (0, 1))
         sums = code.sums(SUM_ROWS * SUM_COLUMNS)
-        with cgutils.for_range(builder, args[2]) as loop:
-            for half in 0, HALF:
+        for half in 0, HALF:  # In one loop, LLVM would load both halves early and spill the sums.
+            with cgutils.for_range(builder, args[2]) as loop:
                 factors = [code.load(left(i, loop.index, half)) for i in range(SUM_ROWS)]
                 for j in range(SUM_COLUMNS):
                     x = code.load(right(j, loop.index, half))
