@@ -1,4 +1,4 @@
-"""Vectors of channels: selection, and memory that holds bfloat16 or bytes."""
+"""Vectors of channels: memory that holds bfloat16 or bytes, and the choices of a ReLU and max-pooling."""
 
 from typing import Any
 
@@ -8,8 +8,10 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from metaopt.kernels.simd import LANES, Array, _as_vector, _VectorType
+from metaopt.kernels.simd import LANES, Array, Vector, _as_vector, _VectorType, inlined
 
+Window = tuple[Vector, ...]  # The corners of 2×2 pixels.
+_DEAD = 4
 _VECTOR = _VectorType(LANES)
 _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
@@ -74,3 +76,36 @@ def _selection(comparison: str) -> Any:
 
 
 if_equal, if_greater = _selection("=="), _selection(">")
+
+
+@inlined
+def offset(maps: Array, image: int, y: int, x: int, channel: int) -> int:
+    _, height, width, channels = maps.shape
+    return ((image * height + y) * width + x) * channels + channel
+
+
+@inlined
+def _largest(window: Window) -> Vector:
+    """The corner of the largest value; the first among equals, as in torch."""
+    upper, lower = (
+        if_greater(window[1], window[0], window[1], window[0]),
+        if_greater(window[3], window[2], window[3], window[2]),
+    )
+    return if_greater(lower, upper, if_greater(window[3], window[2], 3, 2), if_greater(window[1], window[0], 1, 0))
+
+
+@inlined
+def _pick(window: Window, choice: Vector) -> Vector:
+    lower = if_equal(choice, 2, window[2], if_equal(choice, 3, window[3], 0))
+    return if_equal(choice, 0, window[0], if_equal(choice, 1, window[1], lower))
+
+
+@inlined
+def chosen(window: Window, choose: bool, choices: Array, at: int) -> Vector:
+    """The corner that `choices` name. With `choose` they are made first: the largest, or none if it is not positive."""
+    if not choose:
+        return _pick(window, read(choices, at))
+    choice = _largest(window)
+    value = _pick(window, choice)
+    write(choices, at, if_greater(value, 0, choice, _DEAD))
+    return if_greater(0, value, 0, value)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metaopt.kernels import conv_cpu, simd
+from metaopt.kernels import conv_stem_cpu as loops
+from metaopt.kernels import simd
 from metaopt.kernels.conv_simd import as_array
 
 
@@ -29,8 +30,8 @@ class Stem:
 
     def moments(self, filters: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance [rows, count] of the convolution, in float64 because its terms nearly cancel."""
-        sums = self.band_sums(self.problems, conv_cpu.PATCH)
-        conv_cpu.patch_products(self.padded, as_array(sums.flatten(0, 1)))
+        sums = self.band_sums(self.problems, loops.PATCH)
+        loops.patch_products(self.padded, as_array(sums.flatten(0, 1)))
         products = sums.sum(1, dtype=torch.float64)[:, : self.depth, : self.depth - 1] / (
             self.batch * self.height * self.width
         )
@@ -46,7 +47,7 @@ class Stem:
         return _Apply.apply(torch.cat([filters.mT, biases[:, None]], 1), self, choices, dtype, True)
 
     def band_sums(self, rows: int, count: int) -> Tensor:
-        return torch.zeros(rows, self.batch * conv_cpu.BANDS, 4 * math.ceil(self.depth / 4), count, dtype=torch.float32)
+        return torch.zeros(rows, self.batch * loops.BANDS, 4 * math.ceil(self.depth / 4), count, dtype=torch.float32)
 
 
 class _Apply(torch.autograd.Function):
@@ -54,7 +55,7 @@ class _Apply(torch.autograd.Function):
     def forward(ctx: Any, filters: Tensor, stem: Stem, choices: Tensor, dtype: torch.dtype, choose: bool) -> Tensor:
         ctx.constants = stem, choices, len(filters)
         out = torch.empty(choices.shape, dtype=dtype)
-        conv_cpu.stem(stem.padded, as_array(filters), choose, as_array(choices), as_array(out))
+        loops.stem(stem.padded, as_array(filters), choose, as_array(choices), as_array(out))
         return out
 
     @staticmethod
@@ -67,7 +68,7 @@ class _Transposed(torch.autograd.Function):
     def forward(ctx: Any, pooled: Tensor, stem: Stem, choices: Tensor, rows: int) -> Tensor:
         ctx.constants = stem, choices, pooled.dtype
         sums = stem.band_sums(rows, pooled.shape[-1] // rows)
-        conv_cpu.stem_transposed(stem.padded, as_array(pooled), as_array(choices), as_array(sums))
+        loops.stem_transposed(stem.padded, as_array(pooled), as_array(choices), as_array(sums))
         return sums.sum(1)[:, : stem.depth]
 
     @staticmethod

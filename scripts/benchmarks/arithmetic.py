@@ -5,9 +5,9 @@ import torch
 from racing import Work
 
 from metaopt.kernels import simd
-from metaopt.kernels.simd_blocks import times_rows
+from metaopt.kernels.simd_blocks import TALL, times_rows
 
-ROWS, DEPTH = 16, 128
+ROWS, DEPTH = 2 * TALL, 128  # Whole blocks, so that no row is done twice.
 
 
 @numba.njit(parallel=True)

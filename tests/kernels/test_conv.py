@@ -1,9 +1,9 @@
 import pytest
 import torch
+from torch.nn import functional
 
-from metaopt.kernels import conv_direct
+from metaopt.kernels import conv_direct, conv_norm
 from metaopt.kernels.conv import convolve
-from metaopt.kernels.conv_pool import summarise
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -30,12 +30,33 @@ def test_the_direct_products_are_torchs_convolution(stride, images, height, widt
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_pooling_follows_the_signs_and_breaks_ties_as_torch_does(dtype):
+def test_pooling_follows_the_gains_and_breaks_ties_as_torch_does(dtype):
     torch.manual_seed(0)
-    maps = torch.randint(3, (2, 7, 5, 32)).to(dtype).requires_grad_()
-    signs = torch.randint(2, (32,)) * 2.0 - 1
-    pooled, (mean, variance) = summarise(maps, signs, pool=True)
-    expected = torch.max_pool2d((maps * signs).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1) * signs
+    maps = torch.randint(3, (2, 32, 7, 5)).to(dtype).requires_grad_()
+    gain, offset = torch.randint(3, (32,)) - 1.0, torch.ones(32)
+    (pooled,) = conv_norm.fused(maps, gain, offset, pool=True, eps=None)
+    expected = torch.max_pool2d((maps * gain[:, None, None] + 1).relu(), 2)
     assert torch.equal(pooled, expected)
     assert torch.equal(torch.autograd.grad(pooled.sum(), maps)[0], torch.autograd.grad(expected.sum(), maps)[0])
-    torch.testing.assert_close((variance, mean), torch.var_mean(maps.float(), (0, 1, 2), correction=0))
+
+
+@pytest.mark.parametrize("eps", [1e-3, None])
+@pytest.mark.parametrize("pool", [True, False])
+@pytest.mark.parametrize("shape", [(2, 32, 2, 3), (5, 64, 21, 14)])
+def test_the_fused_norm_has_the_two_derivatives_of_torchs_layers(shape, pool, eps):
+    def layers(maps, gain, offset, pool, eps):
+        running = (None, None) if eps else (torch.zeros(shape[1]).double(), torch.full(gain.shape, 0.5).double())
+        out = functional.batch_norm(maps, *running, gain, offset, training=bool(eps), eps=eps or 0.5).relu()
+        return (functional.max_pool2d(out, 2) if pool else out,)
+
+    def derivatives(function, dtype):
+        torch.manual_seed(0)
+        inputs = [(0.5 + torch.randn(size)).to(dtype).requires_grad_() for size in (shape, shape[1], shape[1])]
+        out = function(*inputs, pool, eps)[0]
+        first = torch.autograd.grad((out + torch.randn(out.shape)).square().sum(), inputs, create_graph=True)
+        return out, *first, *torch.autograd.grad(first, inputs, [torch.randn(x.shape).to(dtype) for x in first])
+
+    for got, wanted in zip(
+        derivatives(conv_norm.fused, torch.float32), derivatives(layers, torch.float64), strict=True
+    ):
+        assert (got - wanted).norm() < 1e-5 * wanted.norm()

@@ -56,8 +56,8 @@ class Setup:
 
     def derivatives(self, logits, orders=2):
         found, scalar = [logits], logits.logsumexp(-1).sum()
-        for _ in range(orders):
-            found += torch.autograd.grad(scalar, self.flat, create_graph=True)
+        for order in range(1, orders + 1):
+            found += torch.autograd.grad(scalar, self.flat, create_graph=order < orders)
             scalar = (found[-1] * self.direction).sum()
         return found
 
