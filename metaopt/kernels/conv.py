@@ -13,6 +13,8 @@ from torch import Tensor
 from metaopt.kernels import conv_direct
 from metaopt.kernels.backend import fusing
 
+_NARROW = 8  # Below this width, much of what the library multiplies is padding.
+
 
 class _Geometry(NamedTuple):
     maps: torch.Size
@@ -40,7 +42,7 @@ class _Gradient(torch.autograd.Function):
         ctx.geometry = geometry
         ctx.save_for_backward(*operands)
         groups = geometry.maps[1] // geometry.filters[1]
-        library_is_slow = geometry.stride > 1 or operands[1] is None
+        library_is_slow = geometry.stride > 1 or operands[1] is None or geometry.maps[3] < _NARROW
         if library_is_slow and conv_direct.takes(next(x for x in operands if x is not None), geometry.filters, groups):
             return conv_direct.gradient(*geometry, *operands)
         maps, filters, outputs = map(_channels_last, operands)

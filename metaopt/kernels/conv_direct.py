@@ -11,8 +11,8 @@ from torch import Tensor
 
 from metaopt.kernels import simd
 from metaopt.kernels.conv_simd import as_array
-from metaopt.kernels.simd import HALF, LANES, Array, aligned, compiled, inlined, load_at, parallel, store_at
-from metaopt.kernels.simd_blocks import Operand, product, transpose
+from metaopt.kernels.simd import LANES, Array, aligned, compiled, inlined, load_at, parallel, store_at
+from metaopt.kernels.simd_blocks import add_product, transpose
 
 _MAPS, _FILTERS, _OUTPUTS = range(3)
 _TAPS = 9
@@ -42,13 +42,6 @@ def _sort(maps: Array, first: int, group: int, pixels: Array, back: bool) -> Non
 
 
 @compiled
-def _add(a: Operand, rows: int, depth: int, b: tuple[Array, int, int], out: tuple[Array, int, int], width: int) -> None:
-    """out += a·b. Those two are given by their array, their start, and the distance between their rows."""
-    for column in range(0, width, LANES):
-        product(a, rows, depth, (b[0], b[1] + column, HALF, b[2]), (out[0], out[1] + column, out[2], HALF), True)
-
-
-@compiled
 def _products(wanted: int, x: Array, taps: Array, y: Array, width: int) -> None:
     """Taps are [inputs, tap, outputs], or for the maps' gradient [outputs, tap, inputs]."""
     (height, stride, _, images, inputs), (lines, _, columns, _, outputs), one = x.shape, y.shape, np.intp(1)
@@ -64,11 +57,11 @@ def _products(wanted: int, x: Array, taps: Array, y: Array, width: int) -> None:
                 )
                 matrix = taps, tap * taps.shape[2], _TAPS * taps.shape[2]
                 if wanted == _OUTPUTS:
-                    _add((x, x_at, inputs, one), count, inputs, matrix, (y, y_at, outputs), outputs)
+                    add_product((x, x_at, inputs, one), count, inputs, matrix, (y, y_at, outputs), outputs)
                 elif wanted == _MAPS:
-                    _add((y, y_at, outputs, one), count, outputs, matrix, (x, x_at, inputs), inputs)
+                    add_product((y, y_at, outputs, one), count, outputs, matrix, (x, x_at, inputs), inputs)
                 else:
-                    _add((x, x_at, one, inputs), inputs, count, (y, y_at, outputs), matrix, outputs)
+                    add_product((x, x_at, one, inputs), inputs, count, (y, y_at, outputs), matrix, outputs)
 
 
 @simd.allocating
@@ -114,7 +107,8 @@ def gradient(maps_shape: torch.Size, filters_shape: torch.Size, stride: int, *op
     """Of maps, filters and outputs, the one that is None. Maps and outputs are best stored with their channels last."""
     (images, channels, height, width), wanted = maps_shape, [x is None for x in operands].index(True)
     groups = channels // filters_shape[1]
-    parts = min(images, -(-maps_shape.numel() // (groups * _NUMBERS_A_JOB)))
+    parts = -(-maps_shape.numel() // (groups * _NUMBERS_A_JOB))
+    parts = min(images, parts + parts * groups % 2)  # An odd job would leave a thread idle.
     shapes = (
         (images, height, width, channels),
         (parts if wanted == _FILTERS else 1, groups, filters_shape[0] // groups, filters_shape[1] * _TAPS),

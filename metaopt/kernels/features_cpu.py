@@ -37,7 +37,7 @@ from metaopt.kernels.simd import (
 )
 
 Sources = tuple[Any, ...]  # Weights, gradient, new moments, unit, and the features of rows and of columns.
-_WEIGHTS_A_JOB = 2**14  # Fixed, so that sums do not depend on the number of threads.
+_WEIGHTS_A_JOB = 2**13  # Fixed, so that sums do not depend on the number of threads.
 
 
 @inlined

@@ -28,7 +28,6 @@ from metaopt.kernels.simd import (
     sigmoid,
     splat,
     store,
-    store_at,
     store_some,
     tanh,
 )
@@ -80,9 +79,7 @@ def _copy(matrix: Array, first_row: int, rows: int, span: Span, tape: Array, top
     first, count = span
     for row in range(rows):
         at = (first_row + row) * matrix.shape[1] + first
-        if out and count >= LANES:
-            store_at(matrix, at, load(tape, top + row))
-        elif out:
+        if out:
             store_some(matrix, at, count, load(tape, top + row))
         else:
             store(tape, top + row, load_at(matrix, at) if count >= LANES else load_some(matrix, at, count))

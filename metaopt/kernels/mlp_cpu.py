@@ -8,34 +8,18 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
 from metaopt.kernels import simd
 from metaopt.kernels.mlp import ACTIVATIONS
 from metaopt.kernels.simd import HALF, LANES, Array, compiled, inlined, parallel
-from metaopt.kernels.simd_blocks import product, transpose
+from metaopt.kernels.simd_blocks import add_product, transpose
 
 _SIGMOID, _TANH = 0, 1
 _WORTH_SHARING = 2**22  # Weights times examples.
 _ZERO: Any = np.float32(0)  # A plain number would make numba compute in float64.
 _ONE: Any = np.float32(1)
-
-
-@compiled
-def _add_product(a: Array, across: int, along: int, b: Array, out: Array) -> None:
-    """out[i, j] += Σ_k a[i·across + k·along]·b[k, j]."""
-    columns = out.shape[1]
-    for first in range(0, columns - HALF + 1, 2 * HALF):
-        gap = HALF if first + 2 * HALF <= columns else 0  # A lone half vector is done twice over.
-        product((a, 0, across, along), len(out), len(b), (b, first, gap, columns), (out, first, columns, gap), True)
-    for row in range(len(out)):
-        for column in range(columns - columns % HALF, columns):
-            total = _ZERO
-            for k in range(len(b)):
-                total += a[row * across + k * along] * b[k, column]
-            out[row, column] += total
 
 
 @simd.allocating
@@ -55,9 +39,11 @@ def _transposed(stack: Array) -> Array:
 @compiled
 def _add_layer(weights: Array, start: int, across: int, along: int, stack: Array, out: Array) -> None:
     """The product rule: plane p of the weights times plane q of the stack adds to plane p + q."""
-    for p in range(len(out)):
-        for q in range(min(len(stack), len(out) - p)):
-            _add_product(weights[p][start:], across, along, stack[q], out[p + q])
+    (planes, units, batch), depth = out.shape, stack.shape[1]
+    for p in range(planes):
+        for q in range(min(len(stack), planes - p)):
+            matrix, below = (weights[p], start, across, along), (stack, q * depth * batch, batch)
+            add_product(matrix, units, depth, below, (out, (p + q) * units * batch, batch), batch)
 
 
 @inlined
@@ -139,10 +125,10 @@ def _row(
     for layer in range(len(sizes) - 2, -1, -1):
         fan_in, units = sizes[layer], sizes[layer + 1]
         start -= units * (fan_in + 1)
-        below, d_matrix = _transposed(stacks[layer]) if layer else images, out[start : start + units * fan_in]
+        below = _transposed(stacks[layer]) if layer else images
         for plane in range(len(below)):
-            flat = d[planes - 1 - plane].reshape(-1)
-            _add_product(flat, batch, np.intp(1), below[plane], d_matrix.reshape(units, fan_in))
+            above = d, (planes - 1 - plane) * units * batch, batch, np.intp(1)
+            add_product(above, units, batch, (below, plane * batch * fan_in, fan_in), (out, start, fan_in), fan_in)
         for unit in range(units):
             out[start + units * fan_in + unit] = d[planes - 1, unit].sum()
         if layer:
@@ -189,5 +175,7 @@ def derivative(
     _rows(planes, np.array(sizes), ACTIVATIONS.index(activation), images, answers, out.numpy(), losses.numpy(), threads)
     if parts == 1:
         return losses, out
-    shares = out.new_full((rows, 1, parts), 1 / parts)
-    return losses.view(rows, parts).mean(1), torch.bmm(shares, out.view(rows, parts, size))[:, 0]
+    mean, *others = out.view(rows, parts, size).unbind(1)
+    for seen, part in enumerate(others, 2):  # Far faster than a mean over so short an axis.
+        mean = mean.lerp(part, 1 / seen)
+    return losses.view(rows, parts).mean(1), mean

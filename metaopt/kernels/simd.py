@@ -116,12 +116,20 @@ def load_some(_: Any, array: Any, offset: Any, count: Any) -> Any:
 
 
 @intrinsic
-def store_some(_: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
+def _store_masked(_: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address, mask = _address(context, builder, signature, args, _KIND), _mask(builder, args[2])
         _call(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), args[3], address, _INT(4), mask)
 
     return types.void(array, types.intp, types.intp, vector), emit
+
+
+@inlined
+def store_some(array: Array, offset: int, count: int, vector: Vector) -> None:
+    if count >= LANES:  # With AVX2, AMD's masked stores take many times as long.
+        store_at(array, offset, vector)
+    else:
+        _store_masked(array, offset, count, vector)
 
 
 @intrinsic

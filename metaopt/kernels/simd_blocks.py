@@ -12,13 +12,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from metaopt.kernels.simd import HALF, LANES, Array, compiled, inlined
+from metaopt.kernels.simd import HALF, LANES, Array, compiled, inlined, load_some, store_some
 
 Operand = tuple[Array, int, int, int]
+Matrix = tuple[Array, int, int]  # An array, a start, and the distance between rows.
 # AVX-512 has 32 registers and AVX2 has 16. They must hold a block's sums, SUM_ROWS factors and one more.
 TALL, SUM_ROWS, SUM_COLUMNS = (8, 4, 6) if HALF == 16 else (5, 3, 4)
 SUMS = -(-SUM_ROWS * SUM_COLUMNS // HALF) * HALF  # The room that a block of `add_lane_sums` takes.
 
+_BAND = 40  # A multiple of either TALL.
 _REGISTER = ir.VectorType(ir.FloatType(), HALF)
 
 
@@ -119,6 +121,25 @@ def product(a: Operand, rows: int, depth: int, b: Operand, out: Operand, add: bo
         done += size
 
 
+@compiled
+def add_product(a: Operand, rows: int, depth: int, b: Matrix, out: Matrix, columns: int) -> None:
+    """out += a·b. A band of rows is finished before the next, so that it stays in the cache."""
+    whole = columns - columns % HALF
+    for top in range(0, rows, _BAND):
+        band, first = (a[0], a[1] + top * a[2], a[2], a[3]), out[1] + top * out[2]
+        for column in range(0, whole, LANES):
+            gap = HALF if column + LANES <= whole else 0  # A lone half vector is done twice over.
+            right, result = (b[0], b[1] + column, gap, b[2]), (out[0], first + column, out[2], gap)
+            product(band, min(_BAND, rows - top), depth, right, result, True)
+    for row in range(rows if whole < columns else 0):
+        at = out[1] + row * out[2] + whole
+        total = load_some(out[0], at, columns - whole)
+        for k in range(depth):
+            factor = a[0].flat[a[1] + row * a[2] + k * a[3]]
+            total = total + factor * load_some(b[0], b[1] + k * b[2] + whole, columns - whole)
+        store_some(out[0], at, columns - whole, total)
+
+
 @inlined
 def times_rows(a: Operand, rows: int, depth: int, source: Array, first: int, target: Array, top: int) -> None:
     """`product` on rows of lanes: target[top + i] = Σ_k a[i, k]·source[first + k]."""
@@ -167,8 +188,8 @@ def _transpose_block(_: Any, source: Any, target: Any) -> Any:
 
 
 @compiled
-def transpose(source: tuple[Array, int, int], rows: int, columns: int, target: tuple[Array, int, int]) -> None:
-    """Each is an array, a start, and the distance between its rows. Both sizes are at least HALF."""
+def transpose(source: Matrix, rows: int, columns: int, target: Matrix) -> None:
+    """Both sizes are at least HALF."""
     for top in range(0, rows, HALF):
         for left in range(0, columns, HALF):
             i, j = min(top, rows - HALF), min(left, columns - HALF)  # The last blocks overlap the ones before.

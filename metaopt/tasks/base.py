@@ -23,7 +23,7 @@ class Room(NamedTuple):
     examples: int  # When a whole split is scored.
 
 
-_CPU_ROOM = Room(2**18, 2**26, 500)
+_CPU_ROOM = Room(2**20, 2**26, 500)
 _GPU_ROOM = Room(2**22, 2**29, 10_000)  # The activations take 2 GiB, which a 16 GB card can spare.
 
 

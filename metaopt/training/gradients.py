@@ -145,6 +145,8 @@ class Unrolls(Source):
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
+        rows = [len(run["state"][0]) for run in state["runs"]] or [1]
+        at_once = self.meta_batch * rows[0] // sum(rows)  # Another device may have taken another number at once.
         self.runs = [
             Run(
                 **run
@@ -153,7 +155,7 @@ class Unrolls(Source):
                     "state": State._make([*run["state"], self.task.layout]),
                 }
             )
-            for draws, run in zip(self.draws(self.task.rows_at_once), state["runs"], strict=False)
+            for draws, run in zip(self.draws(at_once), state["runs"], strict=False)
         ]
 
 

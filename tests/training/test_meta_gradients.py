@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import copy
 import math
 import weakref
 from functools import partial
@@ -150,6 +151,19 @@ def test_loss_weights(tasks, weights, windows, normalize):
 def test_a_meta_batch_that_runs_in_turns_is_still_the_mean(tasks, monkeypatch):
     monkeypatch.setattr(Quadratics, "rows_at_once", 2)
     assert_plain(tasks["quadratics"], coordinatewise(p=None), Truncated(), [[1, 1], [1, 1]], rows=5)
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 8), (8, 2), (3, 2)])
+def test_open_problems_go_on_where_another_number_runs_at_once(monkeypatch, before, after):
+    def source(at_once):
+        monkeypatch.setattr(Quadratics, "rows_at_once", at_once)
+        return Trainer(updates=1, horizon=4, unroll=2, meta_batch=5).source(Quadratics(), method)
+
+    method = coordinatewise(p=None)
+    (first := source(before))()
+    state, expected = copy.deepcopy(first.state()), first()
+    (second := source(after)).restore(state)
+    torch.testing.assert_close(second(), expected)
 
 
 @pytest.mark.parametrize(
