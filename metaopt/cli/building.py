@@ -159,8 +159,9 @@ def build_contestant(entry: str | Section, task: Task, start: Start) -> tuple[st
         if arguments:
             if not isinstance(solver, Method):
                 raise UserError(f"{name} holds a learner, which has no {min(arguments)}. List it by its name alone.")
-            with checking("optimizers"):
-                solver.rule = solver.rule.adjusted(**arguments)
+            for key in arguments:
+                solver.rule.hyperparameter(key)
+            solver.rule = solver.rule.adjusted(**arguments)
         return _labelled(section, label, arguments), solver, False
     if "." in name:
         kind = imported(name)

@@ -59,8 +59,8 @@ class Command:
         settings = self.evaluation
         if not settings.tasks or ranks.index():
             return Comparison()
-        exam = Exam(self.task, settings.split, settings.tasks, settings.steps, self.general.seed)
-        exam = dataclasses.replace(exam, curve_problems=settings.curve_tasks)
+        size = settings.split, settings.tasks, settings.steps
+        exam = Exam(self.task, *size, self.general.seed, curve_problems=settings.curve_tasks)
         grid = settings.tune, settings.rates_per_decade, settings.rates
         comparison = compare(exam, self.solvers, self.tuned, settings.tuning_tasks, *grid)
         if settings.published is not None:

@@ -18,6 +18,7 @@ from metaopt.kernels.conv_simd import as_array
 from metaopt.kernels.simd import Array
 
 Moments = tuple[Tensor, Tensor]  # The mean and the variance.
+_quietly = np.errstate(all="ignore")  # A row may diverge, which is no cause for a warning.
 
 
 def folded(gain: Tensor, offset: Tensor, moments: Moments, eps: float) -> tuple[Tensor, Tensor]:
@@ -84,6 +85,7 @@ class _Pass:
 
 class _Forward(torch.autograd.Function):
     @staticmethod
+    @_quietly
     def forward(ctx: Any, run: _Pass, maps: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
         ctx.run = run
         ctx.save_for_backward(maps, gain, offset)
@@ -103,6 +105,7 @@ class _Forward(torch.autograd.Function):
 
 class _Backward(torch.autograd.Function):
     @staticmethod
+    @_quietly
     def forward(ctx: Any, run: _Pass, d_out: Tensor, maps: Tensor, gain: Tensor, offset: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(d_out, maps, gain, offset)
         x, pooled = _pixels(maps), _pixels(d_out)
@@ -113,6 +116,7 @@ class _Backward(torch.autograd.Function):
         return d_maps, _like(gain, ctx.sums[1]), _like(gain, ctx.sums[0])
 
     @staticmethod
+    @_quietly
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         run, (d_out, maps, gain, _) = ctx.run, ctx.saved_tensors
         if torch.is_grad_enabled():

@@ -42,6 +42,10 @@ class Layout:
     def body(self) -> "Layout":
         return self.select(name for name in self.shapes if name not in self.head)
 
+    def mask(self, chosen: Iterable[bool], device: torch.device) -> Tensor:
+        """[P], from a value for each tensor."""
+        return torch.tensor([*chosen]).repeat_interleave(torch.tensor(self.sizes)).to(device)
+
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Views [rows, *shape] of each tensor."""
         parts = zip(self.shapes.items(), flat.split_with_sizes(self.sizes, 1), strict=True)

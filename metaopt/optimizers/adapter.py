@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import pydantic
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -47,7 +46,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         elif "betas" in group:
             raise UserError(f"{self.rule!r} has no 'betas'. Remove them from the parameter group.")
         named = _named_weights(group)
-        rule = _checked(self.rule, self._hyperparameters(group))
+        rule = self.rule.adjusted(**self._hyperparameters(group))
         rule.check_schedule(self.horizon)
         self.param_groups.append(group)
         self._bundles.append(list(bundles(named, rule.scope)))
@@ -111,14 +110,3 @@ def _named_weights(group: dict[str, Any]) -> dict[str, Tensor]:
     if any(weight.is_complex() for weight in named.values()):
         raise UserError("Rules take real weights alone. Keep complex ones as real pairs, and use view_as_complex.")
     return named
-
-
-def _checked(rule: Rule, values: dict[str, Any]) -> Rule:
-    """The rule with a group's values, which must pass the checks that its constructor makes."""
-    for name, value in values.items():
-        if value is not getattr(rule, name):
-            try:
-                pydantic.TypeAdapter(rule.__dataclass_fields__[name].type).validate_python(value)
-            except pydantic.ValidationError as error:
-                raise UserError(f"A parameter group has {name}={value!r}. {error.errors()[0]['msg']}.") from None
-    return rule.replace(**values)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
+import pydantic
 import torch
 from torch import Tensor, nn
 
@@ -180,13 +181,15 @@ class Rule(nn.Module):
         view.__dict__.update(self.__dict__, **{"learn": learn} | values)
         return view
 
-    def adjusted(self, **numbers: Any) -> Self:
-        """As `replace`, for plain numbers, which must pass the constructor's checks."""
-        for name in numbers:
-            self.hyperparameter(name)
-        with torch.random.fork_rng([]):  # Building may draw initial weights.
-            checked = type(self)(**self.arguments() | numbers)
-        return self.replace(**{name: getattr(checked, name) for name in numbers})
+    def adjusted(self, **values: Any) -> Self:
+        """As `replace`, for plain values, which must pass the constructor's checks."""
+        for name, value in values.items():
+            try:
+                if value is not getattr(self, name):
+                    values[name] = pydantic.TypeAdapter(self.__dataclass_fields__[name].type).validate_python(value)
+            except pydantic.ValidationError as error:
+                raise UserError(f"{self.name} cannot take {name}={value!r}. {error.errors()[0]['msg']}.") from None
+        return self.replace(**values)
 
     def current(self) -> Self:
         """A view in which meta-learned hyperparameters have their present values."""

@@ -139,8 +139,7 @@ class Bundle:
 
     def _keep_absent(self, old: State, new: State, absent: list[int]) -> State:
         """As in torch, a tensor without a gradient keeps its memory and its count of steps."""
-        present = [index not in absent for index in range(len(self.weights))]
-        mask = torch.tensor(present).repeat_interleave(torch.tensor(self.layout.sizes)).to(old.params.device)
+        mask = self.layout.mask((index not in absent for index in range(len(self.weights))), old.params.device)
 
         def merge(after: Tensor, before: Tensor) -> Tensor:
             return after.where(mask.view(1, -1, *[1] * (after.ndim - 2)), before)

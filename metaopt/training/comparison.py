@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import pydantic
 import torch
 from PIL import Image
 from rich.progress import track
@@ -115,11 +114,8 @@ def _hyperparameters(method: Method) -> list[str]:
 def _check_value(method: Method, name: str, value: float) -> None:
     if isinstance(method, Looped):
         method.optimizer([torch.nn.Parameter(torch.zeros(1, 1))], **{name: value})
-        return
-    try:
+    else:
         method.rule.adjusted(**{name: value})
-    except pydantic.ValidationError as error:
-        raise UserError(f"{method.name} cannot be tuned at {name}={value}. {error.errors()[0]['msg']}.") from error
 
 
 def _png(pictures: torch.Tensor) -> str:

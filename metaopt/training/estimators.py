@@ -79,7 +79,10 @@ class Truncated(Estimator):
     def check(self, method: Method, horizon: int, window: int) -> None:
         check_weights(self.weights, horizon)
         if self.second_order and method.rule.no_derivative:
-            raise UserError(f"{method.rule.no_derivative} Set estimator.second_order=false or use another optimizer.")
+            raise UserError(
+                f"{method.name} passes on no second derivative: {method.rule.no_derivative}. "
+                "Set estimator.second_order=false, or use another optimizer."
+            )
 
     def kept_a_step(self, task: Task, method: Method) -> int:
         vectors = 3 if self.weights == "uniform" else int(any(x.requires_grad for x in method.rule.parameters()))

@@ -2,7 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from metaopt.arguments import Split
@@ -29,8 +28,7 @@ class Scaled(Task):
     def __init__(self, task: Task, spread: float, of: ScalingOf, vanishing: float = 0.0) -> None:
         self.task, self.spread, self.of, self.vanishing = task, spread, of, vanishing
         self.layout, self.device, self.dtype = task.layout, task.device, task.dtype
-        in_body = torch.tensor([name not in self.layout.head for name in self.layout.shapes])
-        self.body = in_body.repeat_interleave(torch.tensor(self.layout.sizes)).to(self.device, self.dtype)
+        self.body = self.layout.mask((name not in self.layout.head for name in self.layout.shapes), self.device)
 
     @property
     def rows_at_once(self) -> int:

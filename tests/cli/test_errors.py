@@ -24,6 +24,8 @@ def refusal(said):
         ("train task=mnsit", "Did you mean 'mnist'?"),
         ("train mnist", "Write key=value"),
         ("train --multi-run", "There is no flag '--multi-run'"),
+        ("train teacher={name:nesterov,momentum:0.5}", "write ++teacher={...}"),
+        ("train optimizer=lion start=learned estimator.second_order=true", "lion passes on no second derivative: its"),
         ("train task=null", "Leave it out"),
         ("train task=mnist optimizee=none", "needs a network"),
         ("evaluate -m optimizer=momentum,nesterov optimizer.momentum=0.5 run_dir=.", "++optimizer.momentum="),

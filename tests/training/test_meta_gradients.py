@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import copy
 import math
 import weakref
 from functools import partial
