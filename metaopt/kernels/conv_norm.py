@@ -43,7 +43,7 @@ def fused(maps: Tensor, gain: Tensor, offset: Tensor, pool: bool, eps: float | N
     """As `plain`, on a CPU and for whole vectors of channels. The moments have no derivative."""
     images, channels, height, width = maps.shape
     choices = np.empty((images, height >> pool, width >> pool, channels), np.uint8)
-    run = _Pass(choices, int(pool), eps, np.float32([[0], [1]]).repeat(channels, 1))
+    run = _Pass(choices, int(pool), eps, np.array([[0], [1]], np.float32).repeat(channels, 1))
     simd.threads()
     out = _Forward.apply(run, maps, gain, offset)
     return (out,) if eps is None else (out, *map(torch.from_numpy, run.moments.reshape(2, *gain.shape)))
