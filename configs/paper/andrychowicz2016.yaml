@@ -75,14 +75,32 @@ runs:
   lstm_sub_cifar5: {<<: *cifar_transfer, overrides: [checkpoint=@lstm_sub, "task.classes=[0,1,2,3,4]"]}
   lstm_sub_cifar2: {<<: *cifar_transfer, overrides: [checkpoint=@lstm_sub, "task.classes=[0,1]"]}
 
-  art:
-    overrides: [task=style_transfer]
+  # With p=8 the LSTM sees late gradients as they are, and not only their signs.
+  art_first_stage:
+    overrides: [task=style_transfer, optimizer.p=8, optimizer.scale=0.3, "optimizer.forget_bias=[1,5]", trainer.unroll=32,
+                meta_optimizer.lr=0.005, meta_optimizer.clip_norm=0.001, evaluation.tasks=0]
     budgets:
-      quick: *few_steps
-      cpu: [trainer.updates=720, trainer.validate_every=240, trainer.validation_tasks=2, evaluation.tasks=6,
-            evaluation.tuning_tasks=2, evaluation.tune_mean_loss=false, "evaluation.rates=[0.03,3]"]
-      paper: [trainer.updates=20000, trainer.unroll=32, evaluation.tasks=100]
-    minutes: {quick: 0.2, cpu: 45, paper: 650}
+      quick: &small_art [trainer.updates=2, trainer.horizon=4, trainer.unroll=2, task.image_size=32]
+      cpu: [trainer.updates=240, trainer.validate_every=240, trainer.validation_tasks=2, task.image_size=32]
+      paper: [trainer.updates=20000]
+    minutes: {quick: 0.1, cpu: 4, paper: 650}
+  art_second_stage:
+    overrides: [task=style_transfer, optimizer.p=8, optimizer.scale=0.3, trainer.unroll=32, init_from=@art_first_stage,
+                estimator.second_order=true, estimator.weights=last, meta_optimizer.lr=0.003, meta_optimizer.warmup=5,
+                meta_optimizer.decay_share=0.5, meta_optimizer.clip_norm=0.001, evaluation.tasks=0]
+    budgets:
+      quick: *small_art
+      cpu: [trainer.updates=200, trainer.validation_tasks=2, task.image_size=32]
+    minutes: {quick: 0.1, cpu: 6, paper: 150}
+  # Truncation teaches steps that are too short for the whole horizon, so they are doubled.
+  art:
+    overrides: [task=style_transfer, optimizer.p=8, optimizer.scale=0.6, init_from=@art_second_stage]
+    budgets:
+      quick: [trainer.updates=0, trainer.horizon=4, trainer.unroll=2, evaluation.tasks=1]
+      cpu: [trainer.updates=0, trainer.validation_tasks=1, evaluation.tasks=12, evaluation.tuning_tasks=2,
+            evaluation.tune_mean_loss=false, "evaluation.rates=[0.03,3]"]
+      paper: [trainer.updates=0, evaluation.tasks=100]
+    minutes: {quick: 0.2, cpu: 20, paper: 100}
   art_transfer:
     command: compare
     overrides: [checkpoint=@art, task.style=mosaic, task.image_size=128]
@@ -144,7 +162,9 @@ tables:
       CIFAR-2, LSTM-sub: {run: lstm_sub_cifar2}
       Neural art: {run: art}
       Neural art, new style at 128 pixels: {run: art_transfer}
-    notes: [*recipe]
+    notes:
+      - *recipe
+      - The art's LSTM ends its training with second derivatives. Its steps are then doubled, as validation suggests.
   - title: Sharing information between coordinates, on quadratics
     figure: loss
     rows:
