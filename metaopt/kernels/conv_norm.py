@@ -1,7 +1,14 @@
 """Batch norm → ReLU → max-pooling of maps [images, channels, height, width], plainly and as one fused function.
 
-With x̂ = r·(x − μ), the output is P(γ·x̂ + β), where P keeps the values that the ReLU and the pooling choose. Its first
-and second derivatives are sums of a few maps, with coefficients for each channel that follow from a few means.
+With x̂ = r·(x − μ), the output is P(γ·x̂ + β), where P keeps the values that the ReLU and the pooling choose. Let u be Pᵀ
+of its cotangent, and let [v] = v − mean(v) − mean(v·x̂)·x̂ in each channel, or just v if μ and r are not the batch's.
+The gradients in x, γ and β are γ·r·[u], Σ u·x̂ and Σ u. If they have the cotangents a, a_γ and a_β, then
+
+    the output's cotangent gets   P(γ·r·[a] + a_γ·x̂ + a_β)
+    γ gets                        r·Σ u·[a]
+    x gets                        r·a_γ·[u] − γ·r²·(mean(u·[a])·x̂ + mean(u·x̂)·[a] + mean(a·x̂)·[u])
+
+Each is a sum of a few maps, with coefficients that follow from a few sums.
 """
 
 from dataclasses import dataclass
@@ -61,21 +68,18 @@ def _empty(shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, Array]:
 
 @dataclass
 class _Pass:
-    """What the forward pass settles. Below, u is Pᵀ of the output's cotangent, and a is that of the maps' gradient."""
+    """What the forward pass settles."""
 
     choices: Array
     pool: int
     eps: float | None
     standard: Array  # μ and r.
     moments: Array = None
+    share: float = 0  # One pixel's, in the batch's statistics. It turns a sum into a mean.
 
     def sums(self, x: Array, pooled: Array, a: Array) -> Array:
         """Of a, a·x̂ and a·u. An empty a stands for u."""
         return loops.sums(x, self.standard, pooled, self.choices, a, self.pool)
-
-    def centred(self, x: Array, sums: Array) -> Array:
-        """The means of v and v·x̂, which batch statistics take out of a cotangent v as mean(v) + mean(v·x̂)·x̂."""
-        return sums[:2] * (0 if self.eps is None else x.shape[3] / x.size)
 
     def terms(self, constant: Array, of_standard: Array, *others: Array) -> Array:
         """Coefficients of 1, x̂ and other maps, as those of 1, x and the others."""
@@ -91,7 +95,8 @@ class _Forward(torch.autograd.Function):
         ctx.save_for_backward(maps, gain, offset)
         x, (out, pooled) = _pixels(maps), _empty(run.choices.shape, maps)
         if run.eps is not None:
-            mean, square = run.centred(x, run.sums(x, x[:0], x))
+            run.share = x.shape[3] / x.size
+            mean, square, _ = run.share * run.sums(x, x[:0], x)
             run.moments = np.array([mean, np.maximum(square - mean * mean, 0)], np.float32)
             run.standard[:] = mean, 1 / np.sqrt(run.moments[1] + run.eps)
         terms = run.terms(as_array(offset).ravel(), as_array(gain).ravel())
@@ -110,7 +115,7 @@ class _Backward(torch.autograd.Function):
         ctx.save_for_backward(d_out, maps, gain, offset)
         x, pooled = _pixels(maps), _pixels(d_out)
         ctx.run, ctx.sums = run, run.sums(x, pooled, x[:0])
-        (m_u, m_ux), scale = run.centred(x, ctx.sums), as_array(gain).ravel() * run.standard[1]
+        (m_u, m_ux, _), scale = run.share * ctx.sums, as_array(gain).ravel() * run.standard[1]
         d_maps, pixels = _empty(x.shape, maps)
         loops.combine(x, run.terms(-scale * m_u, -scale * m_ux, scale), pooled, run.choices, x[:0], pixels, run.pool)
         return d_maps, _like(gain, ctx.sums[1]), _like(gain, ctx.sums[0])
@@ -124,13 +129,13 @@ class _Backward(torch.autograd.Function):
         x, pooled, a = map(_pixels, (maps, d_out, cotangents[0]))
         gamma, a_gamma, a_beta = (as_array(v).ravel() for v in (gain, *cotangents[1:]))
         sums, r = run.sums(x, pooled, a), run.standard[1]
-        (m_u, m_ux), (m_a, m_ax) = run.centred(x, ctx.sums), run.centred(x, sums)
+        (m_u, m_ux, _), (m_a, m_ax, _) = run.share * ctx.sums, run.share * sums
         overlap, scale = sums[2] - m_a * ctx.sums[0] - m_ax * ctx.sums[1], gamma * r
         (to_out, picked), (to_maps, pixels) = _empty(pooled.shape, d_out), _empty(x.shape, maps)
         terms = run.terms(a_beta - scale * m_a, a_gamma - scale * m_ax, scale)
         loops.pick(x, terms, a, run.choices, picked, run.pool, False)
         of_u, of_a = r * (a_gamma - scale * m_ax), -r * scale * m_ux
-        of_standard = -r * scale * run.centred(x, overlap[None])[0] - of_u * m_ux - of_a * m_ax
+        of_standard = -r * scale * run.share * overlap - of_u * m_ux - of_a * m_ax
         terms = run.terms(-of_u * m_u - of_a * m_a, of_standard, of_u, of_a)
         loops.combine(x, terms, pooled, run.choices, a, pixels, run.pool)
         return None, to_out, to_maps, _like(gain, r * overlap), None
