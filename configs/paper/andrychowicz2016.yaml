@@ -107,16 +107,16 @@ runs:
     budgets:
       quick: *few_steps
       cpu: [evaluation.tasks=4, evaluation.tuning_tasks=2]
-    minutes: {quick: 0.4, cpu: 60, paper: 400}
+    minutes: {quick: 0.4, cpu: 40, paper: 400}
 
   lstm_gac:
     overrides: [task=quadratics, optimizer=lstm_gac]
     budgets: *quadratics
-    minutes: {quick: 0.1, cpu: 10, paper: 80}
+    minutes: {quick: 0.1, cpu: 5, paper: 40}
   ntm_bfgs:
     overrides: [task=quadratics, optimizer=ntm_bfgs]
     budgets: *quadratics
-    minutes: {quick: 0.1, cpu: 15, paper: 120}
+    minutes: {quick: 0.1, cpu: 8, paper: 70}
   appendix:
     command: compare
     overrides:
