@@ -17,7 +17,7 @@ from metaopt.kernels.simd import HALF, LANES, Array, compiled, inlined, parallel
 from metaopt.kernels.simd_blocks import add_product, transpose
 
 _SIGMOID, _TANH = 0, 1
-_WORTH_SHARING = 2**22  # Weights times examples.
+_WORTH_SHARING = 2**17  # Weights times examples.
 _ZERO: Any = np.float32(0)  # A plain number would make numba compute in float64.
 _ONE: Any = np.float32(1)
 
