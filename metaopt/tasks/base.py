@@ -23,7 +23,8 @@ class Room(NamedTuple):
     examples: int  # When a whole split is scored.
 
 
-_CPU_ROOM = Room(2**20, 2**26, 500)
+_FEW_ROWS = 4
+_CPU_ROOM = Room(2**18, 2**26, 500)
 _GPU_ROOM = Room(2**22, 2**29, 10_000)  # The activations take 2 GiB, which a 16 GB card can spare.
 
 
@@ -61,8 +62,9 @@ class Task:
 
     @property
     def rows_at_once(self) -> int:
-        """More rows than this are run in turns, which bounds memory."""
-        return max(1, self.room.weights // self.layout.size)
+        """More rows than this are run in turns, which bounds memory. Large rows get more room, to keep threads busy."""
+        weights, size = self.room.weights, self.layout.size
+        return max(1, weights // size, min(_FEW_ROWS, _FEW_ROWS * weights // size))
 
     @property
     def activations(self) -> int:
