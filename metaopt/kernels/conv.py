@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from metaopt.kernels import conv_direct
+from metaopt.kernels import conv_cpu
 from metaopt.kernels.backend import fusing
-
-_NARROW = 8  # Below this width, much of what the library multiplies is padding.
 
 
 class _Geometry(NamedTuple):
@@ -41,12 +39,10 @@ class _Gradient(torch.autograd.Function):
     def forward(ctx: Any, geometry: _Geometry, *operands: Any) -> Tensor:
         ctx.geometry = geometry
         ctx.save_for_backward(*operands)
-        groups = geometry.maps[1] // geometry.filters[1]
-        library_is_slow = geometry.stride > 1 or operands[1] is None or geometry.maps[3] < _NARROW
-        if library_is_slow and conv_direct.takes(next(x for x in operands if x is not None), geometry.filters, groups):
-            return conv_direct.gradient(*geometry, *operands)
+        if conv_cpu.takes(*geometry, *operands):
+            return conv_cpu.gradient(*geometry, *operands)
         maps, filters, outputs = map(_channels_last, operands)
-        settings = [geometry.stride] * 2, [1, 1], [1, 1], False, [0, 0], groups
+        settings = [geometry.stride] * 2, [1, 1], [1, 1], False, [0, 0], geometry.maps[1] // geometry.filters[1]
         if outputs is None:
             return torch.convolution(maps, filters, None, *settings)
         wanted = [maps is None, filters is None, False]

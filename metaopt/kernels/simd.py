@@ -143,6 +143,12 @@ def floats_at(_: Any, address: Any) -> Any:
     return types.CPointer(types.float32)(address), lambda _, b, s, a: b.inttoptr(a[0], ir.FloatType().as_pointer())
 
 
+@intrinsic
+def keep(_: Any, arrays: Any) -> Any:
+    """Does nothing. numba frees an array after its last use, and a use through its bare address does not count."""
+    return types.void(arrays), lambda *_: None
+
+
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: _VectorType) -> Any:
     if kind == wanted:
         return value

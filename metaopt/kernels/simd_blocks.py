@@ -4,7 +4,8 @@ An *operand* is (array, start, across, along): its element [i, k] lies at start 
 written as LLVM code, since numba cannot unroll over a block's size.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -24,7 +25,7 @@ _BAND = 40  # A multiple of either TALL.
 _REGISTER = ir.VectorType(ir.FloatType(), HALF)
 
 
-class _Emitter:
+class Emitter:
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
 
@@ -62,6 +63,12 @@ class _Emitter:
         product = builder.fmul(x, y, flags=["contract"])
         builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
 
+    def combine(self, factors: Sequence[float], vectors: Sequence[Any]) -> Any:
+        """Σ factor·vector. It starts from a factor of 1 if there is one, which LLVM then need not multiply by."""
+        terms = sorted((pair for pair in zip(factors, vectors, strict=True) if pair[0]), key=lambda pair: pair[0] != 1)
+        products = (self.builder.fmul(x, _REGISTER([float(k)] * HALF), flags=["contract"]) for k, x in terms)
+        return reduce(partial(self.builder.fadd, flags=["contract"]), products)
+
     def across_lanes(self, vectors: list[Any]) -> list[Any]:
         """Each vector's sum, as one lane of the result. Every round folds two vectors into one."""
         gap = HALF // 2
@@ -80,7 +87,7 @@ def _product_block(rows: int) -> Any:
     @intrinsic
     def block(_: Any, a: Any, b: Any, depth: Any, out: Any, add: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            code = _Emitter(context, builder)
+            code = Emitter(context, builder)
             left, right, result = (code.pointers(signature.args[n], args[n]) for n in (0, 1, 3))
             sums = [code.sums(2) for _ in range(rows)]
             places = [(sums[i][half], result(i, args[2].type(half))) for i in range(rows) for half in range(2)]
@@ -109,7 +116,9 @@ def product(a: Operand, rows: int, depth: int, b: Operand, out: Operand, add: bo
     """Sets out[i, j] to Σ_k a[i, k]·b[j, k] for two j, or adds that. Elements of `b` and `out` are half vectors."""
     done = 0
     while done < rows:
-        size = TALL if rows - done >= TALL else 4 if rows - add * done >= 4 else 1
+        rest = rows - done
+        fours_fit = rest % 4 == 0 and rest % TALL != 0 and rest < 4 * TALL
+        size = TALL if rest >= TALL and not fours_fit else 4 if rows - add * done >= 4 else 1
         top = min(done, rows - size)  # A last block that does not add may overlap the one before.
         left, result = (a[0], a[1] + top * a[2], a[2], a[3]), (out[0], out[1] + top * out[2], out[2], out[3])
         if size == TALL:
@@ -151,7 +160,7 @@ def add_lane_sums(_: Any, a: Any, b: Any, depth: Any, out: Any, at: Any) -> Any:
     """out[at + i·SUM_COLUMNS + j] += Σ_k a[i, k]·b[j, k], for elements that are vectors, summed over their lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        code = _Emitter(context, builder)
+        code = Emitter(context, builder)
         left, right = (code.pointers(signature.args[n], args[n]) for n in (0, 1))
         sums = code.sums(SUM_ROWS * SUM_COLUMNS)
         for half in 0, HALF:  # In one loop, LLVM would load both halves early and spill the sums.
@@ -174,7 +183,7 @@ def _transpose_block(_: Any, source: Any, target: Any) -> Any:
     """Transposes HALF × HALF numbers, whose rows are the operands' elements [i, 0]."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        code, zero = _Emitter(context, builder), context.get_constant(types.intp, 0)
+        code, zero = Emitter(context, builder), context.get_constant(types.intp, 0)
         old, new = (code.pointers(signature.args[n], args[n]) for n in (0, 1))
         rows = [code.load(old(i, zero)) for i in range(HALF)]
         woven = [lane // 2 + lane % 2 * HALF for lane in range(2 * HALF)]

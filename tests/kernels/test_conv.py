@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from metaopt.kernels import conv_direct, conv_norm
+from metaopt.kernels import conv_cpu, conv_norm
 from metaopt.kernels.conv import convolve
 
 
@@ -17,16 +17,25 @@ def test_convolution_agrees_with_finite_differences_to_second_order(stride):
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize(("images", "height", "width"), [(1, 1, 1), (3, 4, 7), (5, 23, 22)])
-def test_the_direct_products_are_torchs_convolution(stride, images, height, width):
+@pytest.mark.parametrize(("images", "height", "width"), [(1, 1, 1), (3, 4, 7), (17, 4, 4), (5, 23, 22), (4, 41, 43)])
+def test_the_cpus_kernels_are_torchs_convolution(stride, images, height, width):
     torch.manual_seed(0)
     maps, filters = torch.randn(images, 64, height, width).requires_grad_(), torch.randn(128, 32, 3, 3).requires_grad_()
     outputs = torch.conv2d(maps.double(), filters.double(), None, stride, 1, groups=2).float()
     operands = [maps, filters, torch.randn_like(outputs)]
     for wanted, expected in enumerate([*torch.autograd.grad(outputs, operands[:2], operands[2]), outputs]):
         given = [None if n == wanted else x for n, x in enumerate(operands)]
-        found = conv_direct.gradient(maps.shape, filters.shape, stride, *given)
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
+        found = conv_cpu.gradient(maps.shape, filters.shape, stride, *given)
+        assert (found - expected).abs().max() < 1e-5 * expected.abs().max()
+
+
+def test_a_nan_spoils_no_other_image_or_group():
+    torch.manual_seed(0)
+    maps, filters = torch.randn(5, 64, 10, 11), torch.randn(64, 32, 3, 3)
+    before = convolve(maps, filters, 1)
+    maps[1, 40, -1, -1] = torch.nan
+    changed = (convolve(maps, filters, 1) != before).unflatten(1, (2, -1)).flatten(2).any(2)
+    assert changed.nonzero().tolist() == [[1, 1]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
