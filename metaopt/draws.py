@@ -8,18 +8,22 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_FEW = 2**15  # Up to here torch uses one thread, and numpy's calls cost a third of its.
 
 
 def key_of(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
-def _mix(x: Tensor) -> Tensor:
+def _mix(x: Any) -> Any:
+    """For int64 tensors or arrays."""
     for shift, factor in (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64):
         x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor  # The mask makes the signed shift a logical one.
     return x ^ ((x >> 31) & (2**33 - 1))
@@ -44,8 +48,10 @@ class Draws:
         return Draws(self.keys + key_of(*purpose))
 
     def _bits(self, shape: tuple[int, ...]) -> Tensor:
-        counters = torch.arange(math.prod(shape), device=self.keys.device)
-        return _mix(self.keys[:, None].add(counters, alpha=_GOLDEN)).view(len(self), *shape)
+        keys, count = self.keys, math.prod(shape)
+        few = keys.is_cpu and len(keys) * count <= _FEW
+        own, counters = (keys.numpy(), np.arange(count)) if few else (keys, torch.arange(count, device=keys.device))
+        return torch.as_tensor(_mix(own[:, None] + counters * _GOLDEN).reshape(len(keys), *shape))
 
     def integers(self, high: int | Tensor, *shape: int) -> Tensor:
         return self._bits(shape) % high

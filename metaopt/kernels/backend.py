@@ -30,6 +30,15 @@ def fusing() -> bool:
     return _backend.get() == "auto"
 
 
+def fusing_on_cpu(x: "Tensor") -> bool:
+    """The CPU's kernels read float32 through numpy, which forward mode, torch.func and the compiler cannot follow."""
+    import torch
+
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    return x.is_cpu and x.dtype == torch.float32 and torch.autograd.forward_ad._current_level < 0 and fusing()
+
+
 def check_close(results: Iterable["Tensor"], expected: Iterable["Tensor"]) -> None:
     for got, wanted in zip(results, expected, strict=True):
         if not (got.cpu() - wanted).abs().max() <= 1e-4 * wanted.abs().max():

@@ -163,7 +163,7 @@ def _add_gradient(sizes: Sizes, tape: Array, pages: int, sums: Array) -> None:
                 for column in range(x, x + columns, SUM_COLUMNS):
                     d_gates = tape, page * size + row * LANES, LANES, size
                     operands = tape, page * size + column * LANES, LANES, size
-                    add_lane_sums(d_gates, operands, min(PAGES, pages - page), sums, at)
+                    add_lane_sums(d_gates, operands, min(PAGES, pages - page), HALF, sums, at)
                     at += SUMS
 
 

@@ -11,11 +11,11 @@ Derivative = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class FusedGradient(torch.autograd.Function):
-    """`kernel` is `mlp_cpu.derivative` on one batch. `plain` gives the same by autograd, for third derivatives."""
+    """`kernel` is the `mlp_cpu.Derivatives` at `params`. `plain` gives the same by autograd, for third derivatives."""
 
     @staticmethod
-    def forward(ctx: Any, params: Tensor, kernel: Derivative, plain: Derivative) -> tuple[Tensor, Tensor]:
-        loss, grad = kernel(params[:, None])
+    def forward(ctx: Any, params: Tensor, kernel: Any, plain: Derivative) -> tuple[Tensor, Tensor]:
+        loss, grad = kernel.gradient()
         ctx.kernel, ctx.plain = kernel, plain
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(params, grad)
@@ -28,5 +28,5 @@ class FusedGradient(torch.autograd.Function):
         if d_grad is not None and torch.is_grad_enabled():
             terms += torch.autograd.grad(ctx.plain(params)[1], params, d_grad, create_graph=True)
         elif d_grad is not None:
-            terms.append(ctx.kernel(torch.stack([params, d_grad], 1))[1])
+            terms.append(ctx.kernel.hessian_times(d_grad))
         return sum(terms[1:], terms[0]) if terms else None, None, None

@@ -8,13 +8,16 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from numba import prange
 from torch import Tensor
 
 from metaopt.kernels import simd
 from metaopt.kernels.mlp import ACTIVATIONS
 from metaopt.kernels.simd import HALF, LANES, Array, compiled, inlined, parallel
-from metaopt.kernels.simd_blocks import add_product, transpose
+from metaopt.kernels.simd_blocks import add_dot_products, add_product, transpose
+
+Planes = tuple[Array, Array]  # The weights, and the direction.
 
 _SIGMOID, _TANH = 0, 1
 _WORTH_SHARING = 2**17  # Weights times examples.
@@ -37,11 +40,17 @@ def _transposed(stack: Array) -> Array:
 
 
 @compiled
-def _add_layer(weights: Array, start: int, across: int, along: int, stack: Array, out: Array) -> None:
+def _copy(source: Array, target: Array) -> None:
+    for at in range(source.size):
+        target.flat[at] = source.flat[at]
+
+
+@compiled
+def _add_layer(weights: Planes, start: int, across: int, along: int, stack: Array, out: Array) -> None:
     """The product rule: plane p of the weights times plane q of the stack adds to plane p + q."""
     (planes, units, batch), depth = out.shape, stack.shape[1]
     for p in range(planes):
-        for q in range(min(len(stack), planes - p)):
+        for q in range(planes - p):
             matrix, below = (weights[p], start, across, along), (stack, q * depth * batch, batch)
             add_product(matrix, units, depth, below, (out, (p + q) * units * batch, batch), batch)
 
@@ -105,17 +114,22 @@ def _cross_entropy(logits: Array, labels: Array) -> float:
 
 @simd.allocating
 def _row(
-    weights: Array, sizes: Array, activation: int, images: Array, inputs: Array, labels: Array, out: Array
+    weights: Planes, planes: int, sizes: Array, activation: int, images: Array, labels: Array, sums: Array, out: Array
 ) -> float:
-    """Adds the gradient's last plane to `out`. `inputs` are the `images` transposed."""
-    planes, batch, stacks, start = len(weights), len(labels), [inputs], 0
+    """Adds the gradient's last plane to `out`. One plane leaves the first layer's `sums` for a later call with two."""
+    batch, start = len(labels), 0
+    stacks = [images.reshape(1, batch, -1)]  # Unlike the others, it has the batch before the units.
     for layer in range(len(sizes) - 1):
         fan_in, units = sizes[layer], sizes[layer + 1]
         stack = simd.aligned((planes, units, batch))
         for plane in range(planes):
             for unit in range(units):
-                stack[plane, unit].fill(weights[plane, start + units * fan_in + unit])
-        _add_layer(weights, start, fan_in, np.intp(1), stacks[-1], stack)
+                stack[plane, unit].fill(weights[plane][start + units * fan_in + unit])
+        if layer:
+            _add_layer(weights, start, fan_in, np.intp(1), stacks[-1], stack)
+        else:
+            add_dot_products(weights[planes - 1], units, images, stack[planes - 1])
+            _copy(*((sums, stack[0]) if planes > 1 else (stack[0], sums)))
         if layer < len(sizes) - 2:
             _activate(activation, stack)
         stacks.append(stack)
@@ -125,7 +139,7 @@ def _row(
     for layer in range(len(sizes) - 2, -1, -1):
         fan_in, units = sizes[layer], sizes[layer + 1]
         start -= units * (fan_in + 1)
-        below = _transposed(stacks[layer]) if layer else images
+        below = _transposed(stacks[layer]) if layer else stacks[0]
         for plane in range(len(below)):
             above = d, (planes - 1 - plane) * units * batch, batch, np.intp(1)
             add_product(above, units, batch, (below, plane * batch * fan_in, fan_in), (out, start, fan_in), fan_in)
@@ -139,43 +153,61 @@ def _row(
     return loss
 
 
+@compiled
+def _average(out: Array, first: int, parts: int, start: int, end: int) -> None:
+    mean = out[first, start:end]
+    for part in range(1, parts):
+        other, share = out[first + part, start:end], np.float32(1 / (part + 1))
+        for at in range(len(mean)):
+            mean[at] += share * (other[at] - mean[at])
+
+
 @parallel
-def _rows(
-    weights: Array, sizes: Array, activation: int, images: Array, labels: Array, out: Array, losses: Array, threads: int
-) -> None:
-    sharing, parts = len(out) // len(images), len(out) // len(weights)
-    for thread in prange(threads):
-        first, end = thread * len(out) // threads, (thread + 1) * len(out) // threads
-        for problem in range(first // sharing, (end + sharing - 1) // sharing):
-            own = images[problem : problem + 1]
-            inputs = _transposed(own)
-            for row in range(max(first, problem * sharing), min(end, (problem + 1) * sharing)):
-                out[row].fill(0)
-                losses[row] = _row(weights[row // parts], sizes, activation, own, inputs, labels[problem], out[row])
+def _rows(params: Array, directions: Array, sizes: Array, activation: int, images: Array, labels: Array,
+          sums: Array, out: Array, losses: Array) -> None:  # fmt: skip
+    """Each row has one or more consecutive *parts* of a batch. Its first part's results become the row's."""
+    parts, planes = len(out) // len(params), 1 + (len(directions) > 0)
+    sharing = len(params) * parts // len(images)
+    for job in prange(len(out)):
+        row, part = divmod(np.intp(job), parts)
+        own = row // sharing * parts + part
+        weights = params[row], directions[row] if planes > 1 else params[row]
+        out[job].fill(0)
+        losses[job, 0] = _row(weights, planes, sizes, activation, images[own], labels[own], sums[job], out[job])
+    if parts > 1:
+        for job in prange(len(out)):
+            (row, part), size = divmod(np.intp(job), parts), out.shape[1]
+            _average(out, row * parts, parts, part * size // parts, (part + 1) * size // parts)
+        for row in range(len(params)):
+            _average(losses, row * parts, parts, np.intp(0), np.intp(1))
 
 
-def derivative(
-    sizes: list[int], activation: str, inputs: Tensor, labels: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its gradient for weights [rows, 1, P].
+class Derivatives:
+    """Of each row's loss at weights [rows, P]. Inputs are [problems, batch, features]; consecutive rows share one."""
 
-    With a direction as a second plane, [rows, 2, P], the Hessian's product with it takes the gradient's place. Inputs
-    are [problems, batch, features], and consecutive rows share a problem's.
-    """
-    planes, images, answers = (np.ascontiguousarray(x.numpy(force=True)) for x in (weights, inputs, labels))
-    if answers.view(np.uint64).max() >= sizes[-1]:
-        raise IndexError(f"Labels must lie in 0 … {sizes[-1] - 1}.")
-    (rows, _, size), (problems, batch, features) = planes.shape, images.shape
-    parts = 1  # Threads that have no row of their own take a part of a batch.
-    if rows == problems and size * batch >= _WORTH_SHARING:
-        parts = math.gcd(max(1, simd.threads() // rows), batch // math.gcd(batch, LANES))
-    images, answers = images.reshape(problems * parts, -1, features), answers.reshape(problems * parts, -1)
-    losses, out = weights.new_empty(rows * parts), weights.new_empty(rows * parts, size)
-    threads = min(simd.threads(), len(out))
-    _rows(planes, np.array(sizes), ACTIVATIONS.index(activation), images, answers, out.numpy(), losses.numpy(), threads)
-    if parts == 1:
-        return losses, out
-    mean, *others = out.view(rows, parts, size).unbind(1)
-    for seen, part in enumerate(others, 2):  # Far faster than a mean over so short an axis.
-        mean = mean.lerp(part, 1 / seen)
-    return losses.view(rows, parts).mean(1), mean
+    def __init__(self, sizes: list[int], activation: str, inputs: Tensor, labels: Tensor, params: Tensor) -> None:
+        self.params, images, answers = (np.ascontiguousarray(x.numpy(force=True)) for x in (params, inputs, labels))
+        if answers.view(np.uint64).max() >= sizes[-1]:
+            raise IndexError(f"Labels must lie in 0 … {sizes[-1] - 1}.")
+        (rows, size), (problems, batch, features), threads = self.params.shape, images.shape, simd.threads()
+        self.parts = 1  # Threads that have no row of their own take a part of a batch.
+        if size * batch >= _WORTH_SHARING:
+            self.parts = math.gcd(max(1, threads // rows), batch // math.gcd(batch, LANES))
+        images, answers = images.reshape(problems * self.parts, -1, features), answers.reshape(problems * self.parts, -1)
+        sums = np.empty((rows * self.parts, sizes[1], batch // self.parts), np.float32)
+        self.arguments = np.array(sizes), ACTIVATIONS.index(activation), images, answers, sums
+
+    def gradient(self) -> tuple[Tensor, Tensor]:
+        """The losses, and their gradients."""
+        losses, grads = self._run(self.params[:0])
+        return torch.from_numpy(losses), torch.from_numpy(grads)
+
+    def hessian_times(self, directions: Tensor) -> Tensor:
+        """It follows `gradient`, whose first layer it reuses."""
+        return torch.from_numpy(self._run(np.ascontiguousarray(directions.numpy(force=True)))[1])
+
+    def _run(self, directions: Array) -> tuple[Array, Array]:
+        (rows, size), parts = self.params.shape, self.parts
+        losses, out = np.empty((rows * parts, 1), np.float32), np.empty((rows * parts, size), np.float32)
+        _rows(self.params, directions, *self.arguments, out, losses)
+        return losses[::parts, 0], out[::parts]

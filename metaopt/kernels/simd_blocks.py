@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from metaopt.kernels.simd import HALF, LANES, Array, compiled, inlined, load_some, store_some
+from metaopt.kernels.simd import HALF, LANES, Array, aligned, allocating, compiled, inlined, load_some, store_some
 
 Operand = tuple[Array, int, int, int]
 Matrix = tuple[Array, int, int]  # An array, a start, and the distance between rows.
@@ -30,15 +31,15 @@ class Emitter:
         self.context, self.builder = context, builder
 
     def pointers(self, kind: Any, operand: Any) -> Callable[..., Any]:
-        """(i, k, offset) → the address of element [i, k], or of one further on."""
+        """(i, k) → the address of element [i, k]."""
         context, builder = self.context, self.builder
         array, *numbers = cgutils.unpack_tuple(builder, operand)
         start, across, along = (context.cast(builder, x, t, types.intp) for x, t in zip(numbers, kind[1:], strict=True))
         first = builder.gep(context.make_array(kind[0])(context, builder, array).data, [start])
 
-        def pointer(i: int, k: Any, offset: int = 0) -> Any:
+        def pointer(i: int, k: Any) -> Any:
             row = builder.gep(first, [builder.mul(across, across.type(i))])
-            return builder.gep(builder.gep(row, [builder.mul(along, k)]), [along.type(offset)])
+            return builder.gep(row, [builder.mul(along, k)])
 
         return pointer
 
@@ -156,26 +157,52 @@ def times_rows(a: Operand, rows: int, depth: int, source: Array, first: int, tar
 
 
 @intrinsic
-def add_lane_sums(_: Any, a: Any, b: Any, depth: Any, out: Any, at: Any) -> Any:
-    """out[at + i·SUM_COLUMNS + j] += Σ_k a[i, k]·b[j, k], for elements that are vectors, summed over their lanes."""
+def add_lane_sums(_: Any, a: Any, b: Any, depth: Any, gap: Any, out: Any, at: Any) -> Any:
+    """out[at + i·SUM_COLUMNS + j] += Σ_k a[i, k]·b[j, k], summed over the lanes of those elements.
+
+    An element is two half vectors, `gap` apart.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         code = Emitter(context, builder)
         left, right = (code.pointers(signature.args[n], args[n]) for n in (0, 1))
         sums = code.sums(SUM_ROWS * SUM_COLUMNS)
-        for half in 0, HALF:  # In one loop, LLVM would load both halves early and spill the sums.
+        for half in args[3].type(0), args[3]:  # In one loop, LLVM would load both halves early and spill the sums.
             with cgutils.for_range(builder, args[2]) as loop:
-                factors = [code.load(left(i, loop.index, half)) for i in range(SUM_ROWS)]
+                factors = [code.load(builder.gep(left(i, loop.index), [half])) for i in range(SUM_ROWS)]
                 for j in range(SUM_COLUMNS):
-                    x = code.load(right(j, loop.index, half))
+                    x = code.load(builder.gep(right(j, loop.index), [half]))
                     for total, factor in zip(sums[j::SUM_COLUMNS], factors, strict=True):
                         code.multiply_add(total, factor, x)
-        first = builder.gep(context.make_array(out)(context, builder, args[3]).data, [args[4]])
+        first = builder.gep(context.make_array(out)(context, builder, args[4]).data, [args[5]])
         for index, vector in enumerate(code.across_lanes([builder.load(total) for total in sums])):
-            pointer = builder.gep(first, [args[4].type(index * HALF)])
+            pointer = builder.gep(first, [args[5].type(index * HALF)])
             code.store(pointer, builder.fadd(code.load(pointer), vector))
 
-    return types.void(a, b, types.intp, out, types.intp), emit
+    return types.void(a, b, types.intp, types.intp, out, types.intp), emit
+
+
+@allocating
+def add_dot_products(a: Array, rows: int, b: Array, out: Array) -> None:
+    """out += a·bᵀ, for a matrix `b`, and an `a` that begins with `rows` rows as long as its."""
+    (columns, depth), sums = b.shape, aligned((np.intp(SUMS),))
+    whole, across, down = depth // LANES, depth * (rows >= SUM_ROWS), depth * (columns >= SUM_COLUMNS)
+    height, width = SUM_ROWS if across else 1, SUM_COLUMNS if down else 1  # Too few are taken one by one.
+    for top in range(0, rows, height):
+        for left in range(0, columns, width):
+            i, j = min(top, rows - height), min(left, columns - width)  # The last blocks overlap the ones before.
+            sums.fill(0)
+            add_lane_sums((a, i * depth, across, HALF), (b, j * depth, down, HALF), whole, whole * HALF, sums, 0)
+            for row in range(top, i + height):
+                for column in range(left, j + width):
+                    out[row, column] += sums[(row - i) * SUM_COLUMNS + column - j]
+    rest, zero = depth - whole * LANES, np.intp(0)
+    if rest:
+        tails, a_tails = aligned((rest, columns)), (a, depth - rest, depth, np.intp(1))
+        for column in range(columns):
+            for k in range(rest):
+                tails[k, column] = b[column, depth - rest + k]
+        add_product(a_tails, rows, rest, (tails, zero, columns), (out, zero, columns), columns)
 
 
 @intrinsic

@@ -1,11 +1,16 @@
 """Adam and AdamW."""
 
+from functools import partial
+
 from torch import Tensor
 
 from metaopt.arguments import Decay, NonNegative
+from metaopt.kernels.backend import fusing_on_cpu
 from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.arithmetic import Value, ema, ema_of_square, filled, plus_ratio, root_plus, zeros
+from metaopt.optimizers.arithmetic import Value, ema, ema_of_square, filled, plus_ratio, plus_scaled, root_plus, zeros
 from metaopt.optimizers.base import Memory, Now, Rule, rule
+
+_FEWEST_FUSED = 2**13
 
 
 class Moments(Rule):
@@ -41,13 +46,29 @@ class Adam(Moments):
         return params.mul_(1 - lr * self.weight_decay) if self.in_place else super().shrink(params, lr)
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
-        m, v = self.moments(now.grad, memory)
         lr, eps = now.lr, self.eps
         if self.bias_correction:  # Correcting η and ε instead of m and v saves two passes over the weights.
             t = now.plain_t
             correction = filled(self.beta2, t) ** 0.5
             lr, eps = correction * lr / filled(self.beta1, t), correction * eps
+        if self._fuses(now.grad, memory, eps):
+            from metaopt.kernels.adam_cpu import FusedAdam  # numba is slow to import.
+
+            inputs = now.grad, memory["m"], memory["v"]
+            ratio, m, v = FusedAdam.apply(partial(self._ratio, eps), self.beta1, self.beta2, eps, *inputs)
+            return plus_scaled(now.params, -lr, ratio), {"m": m, "v": v}
+        m, v = self.moments(now.grad, memory)
         return plus_ratio(now.params, -lr, m, root_plus(v, eps), self.in_place), {"m": m, "v": v}
+
+    def _fuses(self, grad: Tensor, memory: Memory, eps: Value) -> bool:
+        if self.in_place or grad.numel() < _FEWEST_FUSED or type(self).moments is not Moments.moments:
+            return False
+        plain = not any(isinstance(x, Tensor) for x in (self.beta1, self.beta2, eps))
+        return plain and grad.shape == memory["m"].shape == memory["v"].shape and fusing_on_cpu(grad)
+
+    def _ratio(self, eps: float, grad: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        m, v = self.moments(grad, {"m": m, "v": v})
+        return m / root_plus(v, eps), m, v
 
 
 @rule("adamw")

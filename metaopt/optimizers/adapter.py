@@ -10,8 +10,10 @@ from torch.optim.optimizer import ParamsT
 from metaopt.errors import UserError
 from metaopt.optimizers.base import Rule
 from metaopt.optimizers.bundle import Bundle, Copies, bundles, restored
+from metaopt.optimizers.sgd import SGD, descend
 
 BETAS = ("beta1", "beta2")
+_NO_EXTRAS = {name: x for name, x in SGD().arguments().items() if name not in ("lr", "learn")}
 
 
 class TorchOptimizer(torch.optim.Optimizer):
@@ -52,11 +54,14 @@ class TorchOptimizer(torch.optim.Optimizer):
         self._bundles.append(list(bundles(named, rule.scope)))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None if closure is None else torch.enable_grad()(closure)()
         with torch.no_grad():
-            for rule, bundle in self._work():
-                bundle.step(rule, self.state, loss, self.horizon)
+            for group, own in zip(self.param_groups, self._bundles, strict=True):
+                if type(self.rule) is SGD and self.horizon is None and _NO_EXTRAS.items() <= group.items():
+                    descend(group["params"], group["lr"])
+                    continue
+                for rule, bundle in self._copies.fit_for(own, self._hyperparameters(group)):
+                    bundle.step(rule, self.state, loss, self.horizon)
         return loss
 
     @torch.no_grad()

@@ -1,5 +1,7 @@
 """Gradient descent, plain and with momentum."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,12 @@ class SGD(Rule):
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
         return plus_scaled(now.params, -now.lr, now.grad, self.in_place), memory
+
+
+def descend(weights: list[Tensor], lr: float) -> None:
+    """SGD's step on a model's own tensors. It needs no state, and laying them out in rows would take longer than it."""
+    if moving := [weight for weight in weights if weight.grad is not None]:
+        torch._foreach_add_(moving, [cast(Tensor, weight.grad) for weight in moving], alpha=-float(lr))
 
 
 @rule("momentum")

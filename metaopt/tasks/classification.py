@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metaopt.kernels.backend import fusing
+from metaopt.kernels.backend import fusing_on_cpu
 from metaopt.kernels.mlp import FusedGradient
 from metaopt.optimizees.mlp import MLP
 from metaopt.optimizees.optimizee import Buffers
@@ -49,17 +49,17 @@ class Classification(Supervised):
         self, params: Tensor, buffers: Buffers, batch: Labelled, differentiable: bool = False
     ) -> tuple[Tensor, Tensor, Buffers]:
         plain = partial(super().gradient, buffers=buffers, batch=batch, differentiable=differentiable)
-        if not (self._fuses and fusing() and params.is_cpu and params.dtype == torch.float32):
+        if not (self._fuses and fusing_on_cpu(params)):
             return plain(params)
-        from metaopt.kernels.mlp_cpu import derivative  # numba is slow to import.
+        from metaopt.kernels.mlp_cpu import Derivatives  # numba is slow to import.
 
         mlp: Any = self.optimizee.module
-        kernel = partial(derivative, mlp.sizes, mlp.activation_name, batch.inputs.flatten(2), batch.labels)
+        kernel = Derivatives(mlp.sizes, mlp.activation_name, batch.inputs.flatten(2), batch.labels, params)
         if differentiable and params.requires_grad:
             with torch.enable_grad():
                 loss, grad = FusedGradient.apply(params, kernel, lambda params: plain(params)[:2])
             return loss, grad, buffers
-        return *kernel(params[:, None]), buffers
+        return *kernel.gradient(), buffers
 
     def pixels(self, images: Tensor) -> Tensor:
         """From bytes [..., height, width, channels] to [..., channels, height, width] in [0, 1]."""

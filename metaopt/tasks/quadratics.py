@@ -11,7 +11,7 @@ from torch import Tensor
 
 from metaopt.arguments import Count, Split, checked
 from metaopt.draws import Draws
-from metaopt.kernels.backend import fusing
+from metaopt.kernels.backend import fusing_on_cpu
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizees.optimizee import Buffers
 from metaopt.tasks.base import Batch, Problems, Task
@@ -61,8 +61,7 @@ class Quadratics(Task):
     ) -> tuple[Tensor, Tensor, Buffers]:
         """In closed form, since autograd's overhead would be most of a step."""
         matrix, theta = batch["W"], params.detach() if params.requires_grad and not differentiable else params
-        fusable = self.dimension <= _MOST_FUSED and theta.is_cpu and theta.dtype == torch.float32
-        if fusable and not differentiable and fusing():
+        if self.dimension <= _MOST_FUSED and not differentiable and fusing_on_cpu(theta):
             loss, grad = _kernel().derivative(matrix, batch["y"], theta)
             return loss, grad, buffers
         residual = torch.baddbmm(batch["y"], theta.reshape(len(matrix), -1, self.dimension), matrix.mT, beta=-1)

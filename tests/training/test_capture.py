@@ -73,6 +73,7 @@ class TapeRecorder:
 def device(request, monkeypatch):
     monkeypatch.setitem(capture.RECORDERS, "cpu", TapeRecorder)
     monkeypatch.setattr(Now, "plain_t", Now.t)  # On a CPU alone, it reads the step count.
+    monkeypatch.setattr("metaopt.draws._FEW", 0)  # And there alone, numpy draws.
     return torch.device(request.param)
 
 

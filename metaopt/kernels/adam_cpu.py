@@ -1,0 +1,63 @@
+"""Adam's averages and their ratio in one pass on a CPU, and their derivative in another. Autograd takes thirty."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from metaopt.kernels import simd
+from metaopt.kernels.simd import Array, parallel
+
+Step = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]  # (g, m, v) → (m/(√v + ε), m, v)
+
+_TINY = np.finfo(np.float32).tiny
+
+
+@parallel
+def _forward(numbers: Array, g: Array, m: Array, v: Array, ratio: Array, new_m: Array, new_v: Array) -> None:
+    beta1, beta2, gain1, gain2, eps = numbers
+    for i in prange(len(g)):
+        mean, square = beta1 * m[i] + gain1 * g[i], beta2 * v[i] + gain2 * g[i] * g[i]
+        ratio[i], new_m[i], new_v[i] = mean / (np.sqrt(square + _TINY) + eps), mean, square
+
+
+@parallel
+def _backward(numbers: Array, g: Array, m: Array, v: Array, d_ratio: Array, d_new_m: Array, d_new_v: Array,
+              d_g: Array, d_m: Array, d_v: Array) -> None:  # fmt: skip
+    """`m` and `v` are the new averages."""
+    beta1, beta2, gain1, gain2, eps = numbers
+    for i in prange(len(g)):
+        root = np.sqrt(v[i] + _TINY)
+        share = d_ratio[i] / (root + eps)
+        d_mean, d_square = d_new_m[i] + share, d_new_v[i] - share * (m[i] / (root + eps)) / (root + root)
+        d_g[i], d_m[i], d_v[i] = gain1 * d_mean + gain2 * (g[i] + g[i]) * d_square, beta1 * d_mean, beta2 * d_square
+
+
+def _three_from(kernel: Any, numbers: Array, *tensors: Tensor) -> tuple[Tensor, ...]:
+    results = [np.empty(tensors[0].shape, np.float32) for _ in range(3)]
+    simd.threads()
+    kernel(numbers, *(x.numpy(force=True).ravel() for x in tensors), *(x.ravel() for x in results))
+    return tuple(map(torch.from_numpy, results))
+
+
+class FusedAdam(torch.autograd.Function):
+    """`plain` is the same step in PyTorch, for higher derivatives."""
+
+    @staticmethod
+    def forward(ctx: Any, plain: Step, beta1: float, beta2: float, eps: float, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.plain, ctx.numbers = plain, np.array([beta1, beta2, 1 - beta1, 1 - beta2, eps], np.float32)
+        ratio, m, v = _three_from(_forward, ctx.numbers, *inputs)
+        ctx.save_for_backward(*inputs, m, v)
+        return ratio, m, v
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        g, old_m, old_v, m, v = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            results = torch.func.vjp(ctx.plain, g, old_m, old_v)[1](cotangents)
+        else:
+            results = _three_from(_backward, ctx.numbers, g, m, v, *cotangents)
+        return None, None, None, None, *results
