@@ -37,6 +37,7 @@ FEWEST_TILES = 32  # A smaller sample would often hold none, and saves no time w
 PAGES = 20  # The weights' gradient is summed over this many at once. More would not stay in the cache.
 Sizes = tuple[int, int, int, int]  # A StackShape as a plain tuple, which numba dispatches on far faster.
 Span = tuple[int, int]  # A tile's first column, and how many of its lanes are in use.
+Soon = tuple[Array, Array, Array, int]  # A state whose next tile is due, two whose present tile is, and its column or -1.
 
 
 @inlined
@@ -94,25 +95,26 @@ def _copy_state(state: Array, sizes: Sizes, span: Span, tape: Array, page: int, 
 
 
 @compiled
-def _forward(weights: Array, sizes: Sizes, tape: Array, page: int, after: int, soon: tuple[Array, Array, int]) -> None:
+def _forward(weights: Array, sizes: Sizes, tape: Array, page: int, after: int, soon: Soon) -> None:
     """Takes a step, and puts the new state on the page `after`, which may be the same.
 
     Each loop has one nonlinearity, since the constants of two would not fit in 16 registers. A state has more rows than
     a CPU's own prefetcher can follow, so those needed `soon` are fetched here.
     """
     _, width, layers, _ = sizes
-    old, new, column = soon
+    old, new, other, column = soon
     for layer in range(layers):
         start, rows, columns, x = _layer(sizes, layer)
         gates = page + x + columns
         times_rows((weights, start, columns, 1), rows, columns, tape, page + x, tape, gates)
         for row in range(2 * width):
             store(tape, gates + row, sigmoid(load(tape, gates + row)))
-            if after == page:
+            if column >= 0:
                 line = (2 * layer * width + row) * old.shape[1] + column
                 for end in HALF - 1, LANES - 1:
                     prefetch(old, line + end + LANES)
                     prefetch(new, line + end)
+                    prefetch(other, line + end)
         for at in range(gates + 3 * width, gates + 4 * width):
             store(tape, at, sigmoid(load(tape, at)))
         for at in range(gates, gates + width):
@@ -194,7 +196,7 @@ def _step_tiles(
         span = group * columns + first, columns - first
         _copy(inputs, zero, sizes[0], span, tape, zero, inward)
         _copy_state(old, sizes, span, tape, zero, inward)
-        _forward(weights[group], sizes, tape, zero, zero, (old, new, span[0]))
+        _forward(weights[group], sizes, tape, zero, zero, (old, new, new, span[0]))
         times_rows((weights[group], start, depth, 1), rows, depth, tape, x, tape, x + depth)
         _copy_state(new, sizes, span, tape, zero, outward)
         _copy(out, zero, rows, span, tape, x + depth, outward)
@@ -202,7 +204,7 @@ def _step_tiles(
 
 @simd.allocating
 def _replay_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], part: int) -> None:
-    addresses, hidden, tiles, gains, d_weights, d_inputs, d_hidden = arrays
+    addresses, hidden, d_last, tiles, gains, d_weights, d_inputs, d_hidden = arrays
     inputs, width, layers, outputs = sizes
     steps, size, count, head = len(addresses), _page_rows(sizes), hidden.shape[1], _gates(sizes, layers)
     first, end = part * len(tiles) // len(d_weights), (part + 1) * len(tiles) // len(d_weights)
@@ -219,10 +221,11 @@ def _replay_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], part:
             page = top + t * size
             _copy(carray(floats_at(addresses[t, 0]), (inputs, count)), zero, inputs, span, tape, page, inward)
             _copy(carray(floats_at(addresses[t, 1]), (outputs, count)), zero, outputs, span, tape, page + head, inward)
-            _forward(weights, sizes, tape, page, page + size, (hidden, hidden, zero))
+            soon = hidden, d_last, d_hidden, span[0] if t == steps - 1 and len(d_last) else np.intp(-1)
+            _forward(weights, sizes, tape, page, page + size, soon)
             for row in range(page + head, page + size):
                 store(tape, row, gains[index] * load(tape, row))
-        _copy_state(d_hidden, sizes, span if len(d_hidden) else (zero, zero), d_page, zero, inward)
+        _copy_state(d_last, sizes, span if len(d_last) else (zero, zero), d_page, zero, inward)
         for t in range(steps - 1, -1, -1):
             _backward(weights, sizes, tape, top + t * size, d_page, t == 0)
         if len(d_hidden):
@@ -241,11 +244,11 @@ def _step(weights: Array, sizes: Sizes, inputs: Array, old: Array, out: Array, n
 
 
 @parallel
-def _replay(weights: Array, sizes: Sizes, addresses: Array, hidden: Array, tiles: Array, gains: Array,
+def _replay(weights: Array, sizes: Sizes, addresses: Array, hidden: Array, d_last: Array, tiles: Array, gains: Array,
             d_weights: Array, d_inputs: Array, d_hidden: Array) -> None:  # fmt: skip
     n_inputs, width, layers, outputs = sizes
     for thread in prange(len(d_weights)):
-        arrays = addresses, hidden, tiles, gains, d_weights, d_inputs, d_hidden
+        arrays = addresses, hidden, d_last, tiles, gains, d_weights, d_inputs, d_hidden
         _replay_tiles(weights, (n_inputs, width, layers, outputs), arrays, np.intp(thread))
 
 
@@ -302,9 +305,10 @@ def replay(
     copy would be as large as the state. A `share` below 1 estimates the weights' cotangent from some tiles.
     """
     d_weights, d_inputs = torch.empty(simd.threads(), len(weights)), torch.zeros(inputs[0].shape)
-    d_state = np.empty((0, 0), np.float32) if d_hidden is None else _columns(d_hidden).copy()
+    d_last = np.empty((0, 0), np.float32) if d_hidden is None else _columns(d_hidden)
+    d_state = np.empty_like(d_last)
     steps = [(x.contiguous(), d.contiguous()) for x, d in zip(inputs, d_outputs, strict=True)]
     addresses = np.array([(x.data_ptr(), d.data_ptr()) for x, d in steps], np.intp)
     sample, results = _sample_tiles(d_outputs, share), (d_weights.numpy(), d_inputs.flatten(1).numpy(), d_state)
-    _replay(weights.numpy(force=True), tuple(shape), addresses, _columns(hidden), *sample, *results)
+    _replay(weights.numpy(force=True), tuple(shape), addresses, _columns(hidden), d_last, *sample, *results)
     return d_weights.sum(0), d_inputs, None if d_hidden is None else _from_columns(d_state, hidden)

@@ -75,6 +75,10 @@ class Bundle:
     def __init__(self, named: dict[str, Tensor], scope: str) -> None:
         self.weights, self.scope = list(named.values()), scope
         self.layout = Layout({name: tuple(weight.shape) for name, weight in named.items()})
+        self._rows: list[tuple[Tensor, list[Tensor]]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rows": []}  # Pickling would part the views from their rows.
 
     def step(self, rule: Rule, filed: Filed, loss: Any, horizon: int | None) -> None:
         grads = [weight.grad for weight in self.weights]
@@ -85,7 +89,7 @@ class Bundle:
         if "training_weights" in entry:
             self.hide_solution(filed)
         dense = [_dense(weight, grad) for weight, grad in zip(self.weights, grads, strict=True)]
-        params, grad = self._flatten(self.weights), self._flatten(dense)
+        params, grad = self._gather(dense)
         if not entry:
             size = self.layout.size
             count = round(size / SLICE) if self.scope == "coordinate" and params.is_cpu else 1
@@ -130,9 +134,26 @@ class Bundle:
         _, dtype = kind_of(self.weights[0])
         return flat if flat.dtype == dtype else flat.to(dtype)
 
+    def _gather(self, grads: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The weights and the gradients as rows. Small tensors keep theirs, since views cost more than the copying."""
+        if len(grads) == 1 or self.scope != "coordinate":
+            return self._flatten(self.weights), self._flatten(grads)
+        device, dtype = kind_of(self.weights[0])
+        if not self._rows or kind_of(self._rows[0][0]) != (device, dtype):
+            rows = (torch.empty(1, self.layout.size, dtype=dtype, device=device) for _ in range(2))
+            self._rows = [(row, self._views(row)) for row in rows]
+        (params, of_params), (grad, of_grad) = self._rows
+        torch._foreach_copy_(of_params + of_grad, self.weights + grads)
+        return params, grad
+
+    def _views(self, row: Tensor) -> list[Tensor]:
+        if self._rows and row is self._rows[0][0]:
+            return self._rows[0][1].copy()
+        return list(_unflatten_dense_tensors(row.view(-1), self.weights))
+
     def _write(self, params: Tensor, absent: Sequence[int] = ()) -> None:
         if params.data_ptr() != self.weights[0].data_ptr():
-            weights, parts = self.weights.copy(), list(_unflatten_dense_tensors(params.view(-1), self.weights))
+            weights, parts = self.weights.copy(), self._views(params)
             for index in reversed(absent):
                 del weights[index], parts[index]
             torch._foreach_copy_(weights, parts)
