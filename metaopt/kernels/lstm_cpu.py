@@ -37,7 +37,9 @@ FEWEST_TILES = 32  # A smaller sample would often hold none, and saves no time w
 PAGES = 20  # The weights' gradient is summed over this many at once. More would not stay in the cache.
 Sizes = tuple[int, int, int, int]  # A StackShape as a plain tuple, which numba dispatches on far faster.
 Span = tuple[int, int]  # A tile's first column, and how many of its lanes are in use.
-Soon = tuple[Array, Array, Array, int]  # A state whose next tile is due, two whose present tile is, and its column or -1.
+Soon = tuple[
+    Array, Array, Array, int
+]  # A state whose next tile is due, two whose present tile is, and its column or -1.
 
 
 @inlined

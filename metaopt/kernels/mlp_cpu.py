@@ -193,7 +193,10 @@ class Derivatives:
         self.parts = 1  # Threads that have no row of their own take a part of a batch.
         if size * batch >= _WORTH_SHARING:
             self.parts = math.gcd(max(1, threads // rows), batch // math.gcd(batch, LANES))
-        images, answers = images.reshape(problems * self.parts, -1, features), answers.reshape(problems * self.parts, -1)
+        images, answers = (
+            images.reshape(problems * self.parts, -1, features),
+            answers.reshape(problems * self.parts, -1),
+        )
         sums = np.empty((rows * self.parts, sizes[1], batch // self.parts), np.float32)
         self.arguments = np.array(sizes), ACTIVATIONS.index(activation), images, answers, sums
 

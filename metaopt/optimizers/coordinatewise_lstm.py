@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from metaopt.arguments import Count, NonNegative, Positive, Share, checked_fields
+from metaopt.kernels.backend import fusing_on_cpu
 from metaopt.kernels.lstm import LSTMStack
 from metaopt.kernels.lstm_plain import StackShape
 from metaopt.optimizees.layout import Layout
@@ -17,14 +18,19 @@ from metaopt.optimizers.base import Memory, Now, Rule, rule
 LogRange = Annotated[Positive, Field(le=80)]
 
 
-def log_and_sign(x: Tensor, p: float) -> list[Tensor]:
+def log_and_sign(x: Tensor, p: float) -> Tensor:
     """(ln|x|/p, sign x), or (−1, e^p·x) where |x| < e^−p: numbers of any scale as two inputs of about unit size."""
-    return [x.abs().clamp_(min=math.exp(-p)).log_().div_(p), (x * math.exp(p)).clamp_(-1, 1)]
+    # Temporaries would leave holes in the heap, between the inputs that a window keeps.
+    both = x.new_empty(2, *x.shape) if fusing_on_cpu(x) and not x.requires_grad else None
+    size, sign = (None, None) if both is None else both.unbind()
+    size = torch.abs(x, out=size).clamp_(min=math.exp(-p)).log_().div_(p)
+    sign = torch.mul(x, math.exp(p), out=sign).clamp_(-1, 1)
+    return torch.stack([size, sign]) if both is None else both
 
 
 def preprocess(grad: Tensor, p: float | None) -> Tensor:
     """An LSTM's inputs [inputs, rows, P]: the gradient's logarithm and sign, or with no `p` the gradient itself."""
-    return grad[None] if p is None else torch.stack(log_and_sign(grad, p))
+    return grad[None] if p is None else log_and_sign(grad, p)
 
 
 @checked_fields

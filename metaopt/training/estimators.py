@@ -89,28 +89,32 @@ class Truncated(Estimator):
         return vectors * task.layout.size + self.second_order * task.activations
 
     def __call__(self, task: Task, method: Method, run: Run, steps: int) -> Surrogate:
-        weights, terms = window_weights(self.weights, run.step, steps), {}
+        weights, visited, cotangents, losses = window_weights(self.weights, run.step, steps), [], [], []
+
+        def count(params: Tensor, loss: Tensor, grad: Tensor, *_: object) -> None:
+            visited.append(params)
+            cotangents.append(grad.detach() * weights[run.step])
+            losses.append(loss.detach())
+
         # A callback may keep the states that it is shown.
         rule = method.rule.replace(one_way=True) if torch.is_grad_enabled() and not watched() else method.rule
         for step in unroll(task, rule, run, steps, self.second_order):
             if self.objective == "train" and run.step in weights:  # This step has just measured the one before.
-                terms[run.step] = step.params, step.loss.detach(), step.grad.detach()
+                count(step.params, step.loss, step.grad)
             run = step.after
             if self.objective != "train" and run.step in weights:
                 params = method.rule.solution(run.state)
-                terms[run.step] = (
-                    params,
-                    *task.gradient(params, run.buffers, task.held_out_batch(run.problems, run.step))[:2],
-                )
+                count(params, *task.gradient(params, run.buffers, task.held_out_batch(run.problems, run.step)))
         if self.objective == "train" and run.step in weights:
             params = run.state.params
-            terms[run.step] = params, *task.gradient(params, run.buffers, task.batch(run.problems, run.step))[:2]
+            count(params, *task.gradient(params, run.buffers, task.batch(run.problems, run.step)))
         loss = torch.zeros_like(step.loss.detach())
-        for t, (_, value, _) in terms.items():
-            loss.add_(value, alpha=weights[t])
-        scale = 1 / loss.abs().clamp(min=1e-12)[:, None] if self.normalize else 1.0
-        visited = [params for params, _, _ in terms.values()]
-        cotangents = [terms.pop(t)[2] * (weights[t] * scale) for t in list(terms)]  # Each takes its gradient's room.
+        for value, weight in zip(losses, weights.values(), strict=True):
+            loss.add_(value, alpha=weight)
+        if self.normalize:
+            size = loss.abs().clamp(min=1e-12)[:, None]
+            for cotangent in cotangents:
+                cotangent.div_(size)
         return Surrogate(visited, cotangents, loss, run)
 
 
