@@ -178,8 +178,8 @@ def _rows(params: Array, directions: Array, sizes: Array, activation: int, image
         for job in prange(len(out)):
             (row, part), size = divmod(np.intp(job), parts), out.shape[1]
             _average(out, row * parts, parts, part * size // parts, (part + 1) * size // parts)
-        for row in range(len(params)):
-            _average(losses, row * parts, parts, np.intp(0), np.intp(1))
+        for first in range(0, len(out), parts):
+            _average(losses, first, parts, np.intp(0), np.intp(1))
 
 
 class Derivatives:

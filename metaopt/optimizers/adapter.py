@@ -57,7 +57,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         loss = None if closure is None else torch.enable_grad()(closure)()
         with torch.no_grad():
             for group, own in zip(self.param_groups, self._bundles, strict=True):
-                if type(self.rule) is SGD and self.horizon is None and _NO_EXTRAS.items() <= group.items():
+                if self._only_descends(group):
                     descend(group["params"], group["lr"])
                     continue
                 for rule, bundle in self._copies.fit_for(own, self._hyperparameters(group)):
@@ -97,6 +97,11 @@ class TorchOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._copies, self._names = Copies(self.rule), list(self.rule.arguments())
+
+    def _only_descends(self, group: dict[str, Any]) -> bool:
+        """In half precision, torch would round the step before it adds it."""
+        plain = type(self.rule) is SGD and self.horizon is None and _NO_EXTRAS.items() <= group.items()
+        return plain and all(weight.itemsize >= 4 for weight in group["params"])
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         values = dict(zip(BETAS, group.get("betas", ()), strict=False)) | group

@@ -89,7 +89,8 @@ class Bundle:
         if "training_weights" in entry:
             self.hide_solution(filed)
         dense = [_dense(weight, grad) for weight, grad in zip(self.weights, grads, strict=True)]
-        params, grad = self._gather(dense)
+        reuse = rule.in_place and self.scope == "coordinate" and len(dense) > 1  # A user's rule may keep views.
+        params, grad = self._gather(dense) if reuse else (self._flatten(self.weights), self._flatten(dense))
         if not entry:
             size = self.layout.size
             count = round(size / SLICE) if self.scope == "coordinate" and params.is_cpu else 1
@@ -135,9 +136,7 @@ class Bundle:
         return flat if flat.dtype == dtype else flat.to(dtype)
 
     def _gather(self, grads: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """The weights and the gradients as rows. Small tensors keep theirs, since views cost more than the copying."""
-        if len(grads) == 1 or self.scope != "coordinate":
-            return self._flatten(self.weights), self._flatten(grads)
+        """Copies weights and gradients into rows that stay, since making views of small tensors costs more."""
         device, dtype = kind_of(self.weights[0])
         if not self._rows or kind_of(self._rows[0][0]) != (device, dtype):
             rows = (torch.empty(1, self.layout.size, dtype=dtype, device=device) for _ in range(2))

@@ -14,6 +14,7 @@ SHAPES = [  # Features, width, depth, batch, problems and rows.
     (50, 33, 3, 49, 2, 6),
     (3, 1, 2, 1, 3, 3),
     (17, 5, 0, 16, 1, 5),
+    (70, 2, 1, 7, 2, 2),
 ]
 
 
@@ -54,10 +55,11 @@ def test_a_nan_row_shows_and_spoils_no_other(activation):
     assert torch.equal(grad[~loss.isnan()], before[~loss.isnan()])
 
 
-def test_threads_share_the_batch_of_a_lone_row(monkeypatch):
-    task, params, batch = draw("tanh", 784, 50, 1, 128, 1, 1)
+@pytest.mark.parametrize(("problems", "rows"), [(1, 1), (1, 2), (2, 2), (2, 4)])
+def test_spare_threads_share_a_rows_batch(monkeypatch, problems, rows):
+    task, params, batch = draw("tanh", 784, 50, 1, 128, problems, rows)
     direction, results = torch.randn_like(params), []
-    for threads in 1, 4:
+    for threads in 1, 8:
         monkeypatch.setattr("metaopt.kernels.simd.threads", lambda threads=threads: threads)
         results.append(derivatives(task, params, batch, direction, third=False))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)

@@ -1,4 +1,5 @@
 import copy
+import pickle
 from functools import partial
 
 import pytest
@@ -14,6 +15,7 @@ from metaopt.optimizers import bundle
 from metaopt.optimizers.adapter import TorchOptimizer
 
 PAIRS = {
+    "sgd": (rules.SGD(lr=0.01), partial(optim.SGD, lr=0.01)),
     "adamw": (rules.AdamW(lr=0.01), partial(optim.AdamW, lr=0.01)),
     "radam": (rules.RAdam(lr=0.01), partial(optim.RAdam, lr=0.01)),
     "momentum": (rules.Momentum(lr=0.01, l2=0.1), partial(optim.SGD, lr=0.01, momentum=0.9, weight_decay=0.1)),
@@ -106,6 +108,8 @@ def test_a_group_added_later_starts_its_own_count():
     ids=lambda schedule: schedule.func.__name__,
 )
 def test_schedulers(rule, reference, schedule):
+    if type(rule) is rules.SGD and schedule.func in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR):
+        schedule = partial(schedule, cycle_momentum=False)
     assert_follows(rule, reference, schedule=schedule)
 
 
@@ -193,12 +197,13 @@ def test_frozen_weights_do_not_disturb_rules_that_couple(rule):
     assert torch.equal(ours[0].weight, frozen()[0].weight)
 
 
-def test_sparse_gradients_count_as_dense():
+@pairs
+def test_sparse_gradients_count_as_dense(rule, reference):
     ours, theirs = (nn.Embedding.from_pretrained(torch.ones(5, 2), freeze=False, sparse=flag) for flag in (True, False))
-    for model, build in (ours, partial(TorchOptimizer, rule=rules.Adam())), (theirs, optim.Adam):
+    for model, build in (ours, partial(TorchOptimizer, rule=rule)), (theirs, reference):
         model(torch.tensor([1, 1, 3])).sum().backward()
         build(model.parameters()).step()
-    assert_same(ours, theirs, 1e-7)
+    assert_same(ours, theirs, 2e-7)
 
 
 def test_bfloat16_weights_take_float32_steps(either_size):
@@ -212,6 +217,20 @@ def test_bfloat16_weights_take_float32_steps(either_size):
 
     train(ours, TorchOptimizer(ours.parameters(), rules.Adam(lr=0.01)), before_step=step_reference)
     assert_close(ours.state_dict(), wide.bfloat16().state_dict(), rtol=2**-7, atol=0)
+
+
+def test_sgd_rounds_a_bfloat16_weight_once():
+    weight, grad = torch.randn(2, 1000, generator=torch.Generator().manual_seed(0)).bfloat16()
+    expected, weight.grad = (weight.double() - 0.3 * grad.double()).bfloat16(), grad
+    TorchOptimizer([weight], rules.SGD(lr=0.3)).step()
+    assert (weight != expected).sum() < 30  # Near ties, which float32 and float64 break differently.
+
+
+def test_a_pickled_optimizer_goes_on_stepping_its_model():
+    model, theirs = network(), network()
+    optimizer = TorchOptimizer(model.parameters(), rules.Adam())
+    ours, optimizer = pickle.loads(pickle.dumps((train(model, optimizer, range(6)), optimizer)))
+    assert_same(train(ours, optimizer, range(6, 12)), train(theirs, optim.Adam(theirs.parameters())))
 
 
 def test_the_model_may_change_type_after_the_optimizer_is_made():
