@@ -29,6 +29,17 @@ def test_the_cpus_kernels_are_torchs_convolution(stride, images, height, width):
         assert (found - expected).abs().max() < 1e-5 * expected.abs().max()
 
 
+@pytest.mark.parametrize("wanted", range(3))
+def test_the_number_of_threads_changes_no_bit(monkeypatch, wanted):
+    torch.manual_seed(0)
+    operands, results = [torch.randn(shape) for shape in [(7, 32, 21, 21), (32, 32, 3, 3), (7, 32, 21, 21)]], []
+    shapes, operands[wanted] = [x.shape for x in operands[:2]], None
+    for threads in 1, 11:
+        monkeypatch.setattr("metaopt.kernels.simd.threads", lambda threads=threads: threads)
+        results.append(conv_cpu.gradient(*shapes, 1, *operands))
+    assert torch.equal(*results)
+
+
 def test_a_nan_spoils_no_other_image_or_group():
     torch.manual_seed(0)
     maps, filters = torch.randn(5, 64, 10, 11), torch.randn(64, 32, 3, 3)
