@@ -54,7 +54,8 @@ class TorchOptimizer(torch.optim.Optimizer):
         self._bundles.append(list(bundles(named, rule.scope)))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None if closure is None else torch.enable_grad()(closure)()
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
         with torch.no_grad():
             for group, own in zip(self.param_groups, self._bundles, strict=True):
                 if self._only_descends(group):

@@ -72,13 +72,14 @@ def bundles(named: Mapping[str, Tensor], scope: str) -> Iterator["Bundle"]:
 class Bundle:
     """Tensors that the rule sees as one row. Their state is filed under the first, one entry a slice."""
 
+    _rows: Sequence[tuple[Tensor, list[Tensor]]] = ()  # For the weights and the gradients, with their tensors' views.
+
     def __init__(self, named: dict[str, Tensor], scope: str) -> None:
         self.weights, self.scope = list(named.values()), scope
         self.layout = Layout({name: tuple(weight.shape) for name, weight in named.items()})
-        self._rows: list[tuple[Tensor, list[Tensor]]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rows": []}  # Pickling would part the views from their rows.
+        return vars(self) | {"_rows": ()}  # Pickling would part the views from their rows.
 
     def step(self, rule: Rule, filed: Filed, loss: Any, horizon: int | None) -> None:
         grads = [weight.grad for weight in self.weights]
