@@ -202,15 +202,14 @@ class Derivatives:
 
     def gradient(self) -> tuple[Tensor, Tensor]:
         """The losses, and their gradients."""
-        losses, grads = self._run(self.params[:0])
-        return torch.from_numpy(losses), torch.from_numpy(grads)
+        return self._run(self.params[:0])
 
     def hessian_times(self, directions: Tensor) -> Tensor:
         """It follows `gradient`, whose first layer it reuses."""
-        return torch.from_numpy(self._run(np.ascontiguousarray(directions.numpy(force=True)))[1])
+        return self._run(np.ascontiguousarray(directions.numpy(force=True)))[1]
 
-    def _run(self, directions: Array) -> tuple[Array, Array]:
+    def _run(self, directions: Array) -> tuple[Tensor, Tensor]:
         (rows, size), parts = self.params.shape, self.parts
-        losses, out = np.empty((rows * parts, 1), np.float32), np.empty((rows * parts, size), np.float32)
-        _rows(self.params, directions, *self.arguments, out, losses)
+        losses, out = (torch.empty(rows * parts, n, dtype=torch.float32, device="cpu") for n in (1, size))
+        _rows(self.params, directions, *self.arguments, out.numpy(), losses.numpy())
         return losses[::parts, 0], out[::parts]
