@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metaopt.kernels.backend import fusing_on_cpu
+
 Value = Any  # float | Tensor
 
 
@@ -49,8 +51,11 @@ def root(x: Tensor) -> Tensor:
 
 
 def root_plus(x: Tensor, eps: Value) -> Tensor:
-    """√x + ε, with one new tensor if no derivative needs the root."""
-    return root(x) + eps if x.requires_grad or isinstance(eps, Tensor) else root(x).add_(eps)
+    """√x + ε, with one new tensor on a CPU if no derivative needs the root."""
+    if x.requires_grad or isinstance(eps, Tensor) or not fusing_on_cpu(x):
+        return root(x) + eps
+    # On AMD's CPUs, these two passes take less time than MKL's one root.
+    return x.rsqrt().reciprocal_().add_(max(eps, torch.finfo(x.dtype).tiny ** 0.5))
 
 
 def filled(beta: Value, t: Value) -> Value:

@@ -219,6 +219,17 @@ def test_bfloat16_weights_take_float32_steps(either_size):
     assert_close(ours.state_dict(), wide.bfloat16().state_dict(), rtol=2**-7, atol=0)
 
 
+@pytest.mark.parametrize("name", ["Adam", "RMSprop", "Adagrad"])
+def test_float32_roots_follow_torch_and_leave_a_weight_without_gradient_alone(name):
+    ours, theirs = network(torch.float32), network(torch.float32)
+    train(ours, TorchOptimizer(ours.parameters(), getattr(rules, name)(lr=1e-3)))
+    assert_same(ours, train(theirs, getattr(optim, name)(theirs.parameters(), lr=1e-3)), 1e-5)
+    weight = torch.ones(3)
+    weight.grad = torch.zeros(3)
+    TorchOptimizer([weight], getattr(rules, name)(eps=0.0)).step()
+    assert weight.tolist() == [1, 1, 1]
+
+
 def test_sgd_rounds_a_bfloat16_weight_once():
     weight, grad = torch.randn(2, 1000, generator=torch.Generator().manual_seed(0)).bfloat16()
     expected, weight.grad = (weight.double() - 0.3 * grad.double()).bfloat16(), grad
