@@ -4,7 +4,7 @@ import torch
 from metaopt.draws import Draws
 
 
-@pytest.mark.parametrize("few", [0, 2**15], ids=["torch", "numpy"])
+@pytest.mark.parametrize("few", [0, 2**10], ids=["torch", "numpy"])
 def test_the_bits_are_splitmix64s(monkeypatch, few):
     """The reference generator's first outputs from the seed 0. It adds the increment before it mixes."""
     monkeypatch.setattr("metaopt.draws._FEW", few)
