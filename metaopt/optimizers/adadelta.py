@@ -4,7 +4,7 @@ from torch import Tensor
 
 from metaopt.arguments import Decay, NonNegative
 from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.arithmetic import ema_of_square, plus_scaled, root, zeros
+from metaopt.optimizers.arithmetic import ema_of_square, plus_scaled, zeros
 from metaopt.optimizers.base import Memory, Now, Rule, rule
 
 
@@ -25,6 +25,6 @@ class Adadelta(Rule):
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
         squares = ema_of_square(memory["squares"], now.grad, self.rho, self.in_place)
-        step = now.grad * root((memory["steps"] + self.eps) / (squares + self.eps))
+        step = now.grad * ((squares + self.eps) / (memory["steps"] + self.eps)).rsqrt_()
         steps = ema_of_square(memory["steps"], step, self.rho, self.in_place)
         return plus_scaled(now.params, -now.lr, step, self.in_place), {"squares": squares, "steps": steps}
