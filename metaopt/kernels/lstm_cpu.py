@@ -14,10 +14,12 @@ from torch import Tensor
 from metaopt.kernels import simd
 from metaopt.kernels.lstm_plain import StackShape
 from metaopt.kernels.simd import (
+    FLUSHING,
     HALF,
     LANES,
     Array,
     compiled,
+    float_mode,
     floats_at,
     inlined,
     load,
@@ -193,6 +195,7 @@ def _step_tiles(
     columns, tape = old.shape[1] // len(weights), _tape(sizes, np.intp(1))
     tiles_each, (start, rows, depth, x) = (columns + LANES - 1) // LANES, _layer(sizes, sizes[2])
     tiles, zero, inward, outward = len(weights) * tiles_each, np.intp(0), np.bool_(False), np.bool_(True)
+    mode = float_mode(FLUSHING)
     for tile in range(part * tiles // parts, (part + 1) * tiles // parts):
         group, first = tile // tiles_each, tile % tiles_each * LANES
         span = group * columns + first, columns - first
@@ -202,6 +205,7 @@ def _step_tiles(
         times_rows((weights[group], start, depth, 1), rows, depth, tape, x, tape, x + depth)
         _copy_state(new, sizes, span, tape, zero, outward)
         _copy(out, zero, rows, span, tape, x + depth, outward)
+    float_mode(mode)
 
 
 @simd.allocating
@@ -214,6 +218,7 @@ def _replay_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], part:
     tape, d_page = _tape(sizes, together * steps + 1), _tape(sizes, np.intp(1))
     blocks = (layers + 1) * (max(4 * width, outputs) // SUM_ROWS + 1) * ((inputs + 2 * width) // SUM_COLUMNS + 1)
     sums, zero, inward, outward = simd.aligned((blocks, SUMS)), np.intp(0), np.bool_(False), np.bool_(True)
+    mode = float_mode(FLUSHING)
     for index in range(first, end):
         span = tiles[index] * LANES, count - tiles[index] * LANES
         pages = ((index - first) % together + 1) * steps
@@ -235,6 +240,7 @@ def _replay_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], part:
             _copy_state(d_hidden, sizes, span, d_page, zero, outward)
         if pages == together * steps or index == end - 1:
             _add_gradient(sizes, tape, pages, sums)
+    float_mode(mode)
     _unpack(sizes, sums, d_weights[part])
 
 

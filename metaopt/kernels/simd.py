@@ -21,6 +21,8 @@ from numba.extending import intrinsic, models, overload, register_model
 _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 HALF = 16 if "+avx512f" in _FEATURES else 8
 LANES = 2 * HALF  # Two registers a vector: four sums then hide the latency of both multiply-add units.
+# A `float_mode` that takes numbers below 1e-38 for zero. Saturated gates make many, and each costs Intel 100 cycles.
+FLUSHING = 0x9FC0
 
 _GAIN = 0.02736861338
 
@@ -147,6 +149,24 @@ def floats_at(_: Any, address: Any) -> Any:
 def keep(_: Any, arrays: Any) -> Any:
     """Does nothing. numba frees an array after its last use, and a use through its bare address does not count."""
     return types.void(arrays), lambda *_: None
+
+
+@intrinsic
+def float_mode(_: Any, new: Any) -> Any:
+    """Sets how this thread treats subnormal numbers, and returns the mode to put back. It concerns x86 alone."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wanted = context.cast(builder, args[0], new, types.int32)
+        if "+sse2" not in _FEATURES:
+            return wanted
+        slot = cgutils.alloca_once(builder, _INT)
+        _call(builder, "x86.sse.stmxcsr", ir.VoidType(), slot)
+        old = builder.load(slot)
+        builder.store(wanted, slot)
+        _call(builder, "x86.sse.ldmxcsr", ir.VoidType(), slot)
+        return old
+
+    return types.int32(new), emit
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: _VectorType) -> Any:
