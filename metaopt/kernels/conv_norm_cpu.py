@@ -7,8 +7,8 @@ coefficients for each operand: 1, the maps, and those that follow.
 import numpy as np
 from numba import prange
 
-from metaopt.kernels.conv_simd import chosen, if_equal, offset, read, write
-from metaopt.kernels.simd import LANES, Array, Vector, compiled, inlined, parallel, splat
+from metaopt.kernels.conv_simd import chosen, offset, read, write
+from metaopt.kernels.simd import LANES, Array, Vector, compiled, if_equal, inlined, parallel, splat
 
 _NUMBERS_A_JOB = 2**15  # Fixed, so that sums do not depend on the number of threads.
 

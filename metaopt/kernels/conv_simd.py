@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from metaopt.kernels.simd import LANES, Array, Vector, _as_vector, _VectorType, inlined
+from metaopt.kernels.simd import LANES, Array, Vector, _VectorType, if_equal, if_greater, inlined
 
 Window = tuple[Vector, ...]  # The corners of 2×2 pixels.
 _DEAD = 4
@@ -57,25 +57,6 @@ def write(_: Any, array: Any, offset: Any, vector: Any) -> Any:
         builder.store(value, pointer, align=1)
 
     return types.void(array, types.intp, vector), emit
-
-
-def _selection(comparison: str) -> Any:
-    """select(x, y, yes, no) is `yes` in the lanes where the comparison of x with y holds. Scalars broadcast."""
-
-    @intrinsic
-    def select(_: Any, x: Any, y: Any, yes: Any, no: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            x, y, yes, no = (
-                _as_vector(context, builder, *arg, _VECTOR) for arg in zip(args, signature.args, strict=True)
-            )
-            return builder.select(builder.fcmp_ordered(comparison, x, y), yes, no)
-
-        return _VECTOR(x, y, yes, no), emit
-
-    return select
-
-
-if_equal, if_greater = _selection("=="), _selection(">")
 
 
 @inlined

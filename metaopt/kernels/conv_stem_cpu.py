@@ -6,13 +6,14 @@ The threads share out *bands*: the upper and lower halves of each image.
 import numpy as np
 from numba import prange
 
-from metaopt.kernels.conv_simd import Window, chosen, if_equal, offset, read, write
+from metaopt.kernels.conv_simd import Window, chosen, offset, read, write
 from metaopt.kernels.simd import (
     HALF,
     LANES,
     Array,
     aligned,
     compiled,
+    if_equal,
     inlined,
     load_half_at,
     multiply_add,

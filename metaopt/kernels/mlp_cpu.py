@@ -5,7 +5,6 @@ second plane with their derivatives along the direction (Pearlmutter 1994). Stac
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,21 +13,40 @@ from torch import Tensor
 
 from metaopt.kernels import simd
 from metaopt.kernels.mlp import ACTIVATIONS
-from metaopt.kernels.simd import HALF, LANES, Array, compiled, inlined, parallel
-from metaopt.kernels.simd_blocks import add_dot_products, add_product, transpose
+from metaopt.kernels.simd import (
+    FLUSHING,
+    HALF,
+    LANES,
+    Array,
+    Vector,
+    at_least,
+    compiled,
+    exp,
+    float_mode,
+    if_equal,
+    if_greater,
+    inlined,
+    load,
+    load_some,
+    parallel,
+    splat,
+    store,
+    store_some,
+    tanh,
+)
+from metaopt.kernels.simd_blocks import add_dot_products, add_product, multiply, transpose
 
 Planes = tuple[Array, Array]  # The weights, and the direction.
 
 _SIGMOID, _TANH = 0, 1
 _WORTH_SHARING = 2**17  # Weights times examples.
-_ZERO: Any = np.float32(0)  # A plain number would make numba compute in float64.
-_ONE: Any = np.float32(1)
+_WORTH_TRANSPOSING = 48  # Units. Products are faster on transposed images, but few units do not repay that.
 
 
 @simd.allocating
 def _transposed(stack: Array) -> Array:
     planes, rows, columns = stack.shape
-    out = simd.aligned((planes, columns, rows))
+    out = simd.unset((planes, columns, rows))
     for plane in range(planes):
         if min(rows, columns) < HALF:
             for row in range(rows):
@@ -41,8 +59,8 @@ def _transposed(stack: Array) -> Array:
 
 @compiled
 def _copy(source: Array, target: Array) -> None:
-    for at in range(source.size):
-        target.flat[at] = source.flat[at]
+    for at in range(0, source.size, LANES):
+        store_some(target, at, source.size - at, load_some(source, at, source.size - at))
 
 
 @compiled
@@ -56,100 +74,120 @@ def _add_layer(weights: Planes, start: int, across: int, along: int, stack: Arra
 
 
 @inlined
-def _slopes(activation: int, y: float) -> tuple[float, float]:
+def _slopes(activation: int, y: Vector) -> tuple[Vector, Vector]:
     """The activation's derivative where its value is y, and how that changes with y."""
     if activation == _SIGMOID:
-        return y * (_ONE - y), _ONE - y - y
+        return y * (1 - y), 1 - y - y
     if activation == _TANH:
-        return _ONE - y * y, -y - y
-    return _ONE if y > 0 else _ZERO, _ZERO
+        return 1 - y * y, y * -2
+    return if_greater(y, 0, 1, 0), splat(0)
 
 
 @compiled
 def _activate(activation: int, stack: Array) -> None:
-    for unit in range(stack.shape[1]):
-        for n in range(stack.shape[2]):
-            z = stack[0, unit, n]
-            if activation == _SIGMOID:
-                y = _ONE / (_ONE + math.exp(-z))
-            else:
-                y = math.tanh(z) if activation == _TANH else _ZERO if z < 0 else z
-            stack[0, unit, n] = y
-            if len(stack) > 1:
-                stack[1, unit, n] *= _slopes(activation, y)[0]
+    size = stack[0].size
+    for at in range(0, size, LANES):
+        z = load_some(stack, at, size - at)
+        # `simd.sigmoid` would be faster, but has no relative accuracy where a unit is nearly off.
+        y = 1 / (1 + exp(0 - z)) if activation == _SIGMOID else tanh(z) if activation == _TANH else at_least(z, 0)
+        store_some(stack, at, size - at, y)
+        if len(stack) > 1:
+            store_some(stack, size + at, size - at, load_some(stack, size + at, size - at) * _slopes(activation, y)[0])
 
 
 @compiled
 def _activate_backward(activation: int, stack: Array, d: Array) -> None:
-    for unit in range(stack.shape[1]):
-        for n in range(stack.shape[2]):
-            slope, bend = _slopes(activation, stack[0, unit, n])
-            if len(stack) > 1:
-                d[1, unit, n] = d[1, unit, n] * slope + d[0, unit, n] * bend * stack[1, unit, n]
-            d[0, unit, n] *= slope
+    size = stack[0].size
+    for at in range(0, size, LANES):
+        count = size - at
+        (slope, bend), d_y = _slopes(activation, load_some(stack, at, count)), load_some(d, at, count)
+        store_some(d, at, count, d_y * slope)
+        if len(stack) > 1:
+            bent = d_y * bend * load_some(stack, size + at, count)
+            store_some(d, size + at, count, load_some(d, size + at, count) * slope + bent)
 
 
 @compiled
-def _cross_entropy(logits: Array, labels: Array) -> float:
-    """The mean loss. The logits are overwritten with its gradient."""
-    planes, classes, batch = logits.shape
-    loss = 0.0
-    for n in range(batch):
-        top, total, mean = logits[0, 0, n], _ZERO, _ZERO
-        for c in range(classes):
-            top = max(top, logits[0, c, n])
-        loss += top - logits[0, labels[n], n]
-        for c in range(classes):
-            logits[0, c, n] = math.exp(logits[0, c, n] - top)
-            total += logits[0, c, n]
-            mean += logits[0, c, n] * logits[planes - 1, c, n]
-        loss += math.log(total)
-        for c in range(classes):
-            share = logits[0, c, n] / total
-            logits[0, c, n] = (share - np.float32(c == labels[n])) / np.float32(batch)
+def _cross_entropy(logits: Array, labels: Array, spare: Array) -> float:
+    """The mean loss. The logits are overwritten with its gradient. `spare` is room for two vectors."""
+    (planes, _, batch), size, loss = logits.shape, logits[0].size, 0.0
+    for first in range(0, batch, LANES):
+        count, top, total, mean = min(LANES, batch - first), splat(-np.inf), splat(0), splat(0)
+        for at in range(first, size, batch):
+            top = at_least(load_some(logits, at, count), top)
+        store(spare, 0, top)
+        for n in range(count):
+            loss += spare[0, n] - logits[0, labels[first + n], first + n]
+        for at in range(first, size, batch):
+            weight = exp(load_some(logits, at, count) - top)
+            store_some(logits, at, count, weight)
+            total, mean = total + weight, mean + weight * load_some(logits, (planes - 1) * size + at, count)
+        store(spare, 0, total)
+        for n in range(count):
+            loss, spare[1, n] = loss + math.log(spare[0, n]), labels[first + n]
+        for at in range(first, size, batch):
+            share = load_some(logits, at, count) / total
+            store_some(logits, at, count, (share - if_equal(load(spare, 1), at // batch, 1, 0)) * (1 / batch))
             if planes > 1:
-                logits[1, c, n] = share * (logits[1, c, n] - mean / total) / np.float32(batch)
+                change = load_some(logits, size + at, count) - mean / total
+                store_some(logits, size + at, count, share * change * (1 / batch))
     return loss / batch
+
+
+@simd.in_any_order
+def _total(values: Array) -> float:
+    total = np.float32(0)
+    for at in range(len(values)):
+        total += values[at]
+    return total
 
 
 @simd.allocating
 def _row(
     weights: Planes, planes: int, sizes: Array, activation: int, images: Array, labels: Array, sums: Array, out: Array
 ) -> float:
-    """Adds the gradient's last plane to `out`. One plane leaves the first layer's `sums` for a later call with two."""
-    batch, start = len(labels), 0
+    """Puts the gradient's last plane in `out`. One plane leaves the first layer's `sums` for a later call with two."""
+    batch, start, zero, one, mode = len(labels), 0, np.intp(0), np.intp(1), float_mode(FLUSHING)
     stacks = [images.reshape(1, batch, -1)]  # Unlike the others, it has the batch before the units.
     for layer in range(len(sizes) - 1):
         fan_in, units = sizes[layer], sizes[layer + 1]
-        stack = simd.aligned((planes, units, batch))
+        stack = simd.unset((planes, units, batch))
         for plane in range(planes):
             for unit in range(units):
                 stack[plane, unit].fill(weights[plane][start + units * fan_in + unit])
         if layer:
-            _add_layer(weights, start, fan_in, np.intp(1), stacks[-1], stack)
+            _add_layer(weights, start, fan_in, one, stacks[-1], stack)
         else:
-            add_dot_products(weights[planes - 1], units, images, stack[planes - 1])
+            if units < _WORTH_TRANSPOSING:
+                add_dot_products(weights[planes - 1], units, images, stack[planes - 1])
+            else:
+                below, above = (_transposed(stacks[0]), zero, batch), (stack, (planes - 1) * units * batch, batch)
+                add_product((weights[planes - 1], zero, fan_in, one), units, fan_in, below, above, batch)
             _copy(*((sums, stack[0]) if planes > 1 else (stack[0], sums)))
         if layer < len(sizes) - 2:
             _activate(activation, stack)
         stacks.append(stack)
         start += units * (fan_in + 1)
     d = stacks[-1]
-    loss = _cross_entropy(d, labels)
+    loss = _cross_entropy(d, labels, simd.aligned((2, LANES)))
     for layer in range(len(sizes) - 2, -1, -1):
         fan_in, units = sizes[layer], sizes[layer + 1]
         start -= units * (fan_in + 1)
-        below = _transposed(stacks[layer]) if layer else stacks[0]
-        for plane in range(len(below)):
-            above = d, (planes - 1 - plane) * units * batch, batch, np.intp(1)
-            add_product(above, units, batch, (below, plane * batch * fan_in, fan_in), (out, start, fan_in), fan_in)
+        inputs = _transposed(stacks[layer]) if layer else stacks[0]
+        for plane in range(len(inputs)):
+            left, right = (
+                (d, (planes - 1 - plane) * units * batch, batch, one),
+                (inputs, plane * batch * fan_in, fan_in),
+            )
+            multiply(left, units, batch, right, (out, start, fan_in), fan_in, plane > 0)
         for unit in range(units):
-            out[start + units * fan_in + unit] = d[planes - 1, unit].sum()
+            out[start + units * fan_in + unit] = _total(d[planes - 1, unit])
         if layer:
             d_below = simd.aligned((planes, fan_in, batch))
-            _add_layer(weights, start, np.intp(1), fan_in, d, d_below)
+            _add_layer(weights, start, one, fan_in, d, d_below)
             _activate_backward(activation, stacks[layer], d_below)
             d = d_below
+    float_mode(mode)
     return loss
 
 
@@ -172,7 +210,6 @@ def _rows(params: Array, directions: Array, sizes: Array, activation: int, image
         row, part = divmod(np.intp(job), parts)
         own = row // sharing * parts + part
         weights = params[row], directions[row] if planes > 1 else params[row]
-        out[job].fill(0)
         losses[job, 0] = _row(weights, planes, sizes, activation, images[own], labels[own], sums[job], out[job])
     if parts > 1:
         for job in prange(len(out)):

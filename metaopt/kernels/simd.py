@@ -25,12 +25,14 @@ LANES = 2 * HALF  # Two registers a vector: four sums then hide the latency of b
 FLUSHING = 0x9FC0
 
 _GAIN = 0.02736861338
+_ROUNDING = 1.5 * 2**23 + 127  # Adding it rounds a float32, and leaves a biased exponent in the lowest bits.
 
 Array = Any  # numba's arrays and vectors have no Python types.
 Vector = Any
 
 inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
 compiled = numba.njit(error_model="numpy", _nrt=False)
+in_any_order = numba.njit(error_model="numpy", _nrt=False, fastmath={"reassoc"})  # So a sum is taken in vectors.
 allocating = numba.njit(error_model="numpy")
 cached = numba.njit(error_model="numpy", cache=True)
 parallel = numba.njit(error_model="numpy", parallel=True, cache=True)
@@ -140,6 +142,13 @@ def sqrt(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def _into_exponent(_: Any, vector: Any) -> Any:
+    words = ir.VectorType(_INT, vector.width)
+    shift = words([23] * vector.width)
+    return vector(vector), lambda _, b, s, a: b.bitcast(b.shl(b.bitcast(a[0], words), shift), a[0].type)
+
+
+@intrinsic
 def floats_at(_: Any, address: Any) -> Any:
     """A pointer for `numba.carray`."""
     return types.CPointer(types.float32)(address), lambda _, b, s, a: b.inttoptr(a[0], ir.FloatType().as_pointer())
@@ -215,6 +224,25 @@ at_most = _elementwise(lambda b, x, limit: b.select(b.fcmp_ordered("<", limit, x
 at_least = _elementwise(lambda b, x, limit: b.select(b.fcmp_ordered(">", limit, x), limit, x))
 
 
+def _selection(comparison: str) -> Any:
+    """select(x, y, yes, no) is `yes` in the lanes where the comparison of x with y holds. Scalars broadcast."""
+
+    @intrinsic
+    def select(_: Any, x: Any, y: Any, yes: Any, no: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            x, y, yes, no = (
+                _as_vector(context, builder, *arg, _KIND) for arg in zip(args, signature.args, strict=True)
+            )
+            return builder.select(builder.fcmp_ordered(comparison, x, y), yes, no)
+
+        return _KIND(x, y, yes, no), emit
+
+    return select
+
+
+if_equal, if_greater = _selection("=="), _selection(">")
+
+
 @inlined
 def load(rows: Array, row: int) -> Vector:
     return load_at(rows, row * LANES)
@@ -252,15 +280,34 @@ def sigmoid(x: Vector) -> Vector:
     return _rational(x, 2.0) * (_GAIN / 4) + 0.5
 
 
+@inlined
+def exp(x: Vector) -> Vector:
+    """2^n·e^r, with the whole n that leaves the smallest r. Its relative error is below 3e-7 for |x| ≤ 87."""
+    x = at_least(at_most(x, 88.0), -88.0)
+    rounded = x * 1.442695041 + _ROUNDING
+    n = rounded - _ROUNDING
+    r = x - n * 0.693359375 + n * 2.12194440e-4  # ln 2, in two parts.
+    series = (((((r * (1 / 720) + 1 / 120) * r + 1 / 24) * r + 1 / 6) * r + 0.5) * r + 1) * r + 1
+    return series * _into_exponent(rounded)
+
+
 @numba.njit
-def aligned(shape: tuple[int, ...]) -> Array:
-    """Zeros that begin on a cache line, so that no vector straddles two."""
+def unset(shape: tuple[int, ...]) -> Array:
+    """Room that begins on a cache line, so that no vector straddles two."""
     size = 1
     for length in shape:
         size *= length
-    memory = np.zeros(size + 16, np.float32)
+    memory = np.empty(size + 16, np.float32)
     skip = -np.intp(memory.ctypes.data) % 64 // 4
     return memory[skip : skip + size].reshape(shape)
+
+
+@numba.njit
+def aligned(shape: tuple[int, ...]) -> Array:
+    """Zeros that begin on a cache line."""
+    zeros = unset(shape)
+    zeros.fill(0)
+    return zeros
 
 
 def threads() -> int:

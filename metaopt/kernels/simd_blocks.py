@@ -132,22 +132,27 @@ def product(a: Operand, rows: int, depth: int, b: Operand, out: Operand, add: bo
 
 
 @compiled
-def add_product(a: Operand, rows: int, depth: int, b: Matrix, out: Matrix, columns: int) -> None:
-    """out += a·b. A band of rows is finished before the next, so that it stays in the cache."""
+def multiply(a: Operand, rows: int, depth: int, b: Matrix, out: Matrix, columns: int, add: bool) -> None:
+    """out = a·b, or adds that. A band of rows is finished before the next, so that it stays in the cache."""
     whole = columns - columns % HALF
     for top in range(0, rows, _BAND):
         band, first = (a[0], a[1] + top * a[2], a[2], a[3]), out[1] + top * out[2]
         for column in range(0, whole, LANES):
             gap = HALF if column + LANES <= whole else 0  # A lone half vector is done twice over.
             right, result = (b[0], b[1] + column, gap, b[2]), (out[0], first + column, out[2], gap)
-            product(band, min(_BAND, rows - top), depth, right, result, True)
+            product(band, min(_BAND, rows - top), depth, right, result, add)
     for row in range(rows if whole < columns else 0):
         at = out[1] + row * out[2] + whole
-        total = load_some(out[0], at, columns - whole)
+        total = load_some(out[0], at, add * (columns - whole))
         for k in range(depth):
             factor = a[0].flat[a[1] + row * a[2] + k * a[3]]
             total = total + factor * load_some(b[0], b[1] + k * b[2] + whole, columns - whole)
         store_some(out[0], at, columns - whole, total)
+
+
+@inlined
+def add_product(a: Operand, rows: int, depth: int, b: Matrix, out: Matrix, columns: int) -> None:
+    multiply(a, rows, depth, b, out, columns, np.bool_(True))
 
 
 @inlined

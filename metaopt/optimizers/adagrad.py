@@ -4,7 +4,7 @@ from torch import Tensor
 
 from metaopt.arguments import Decay, NonNegative
 from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.arithmetic import ema_of_square, plus_ratio, root, root_plus, zeros
+from metaopt.optimizers.arithmetic import ema_of_square, plus_ratio, root, root_plus, step_at_once, zeros
 from metaopt.optimizers.base import Memory, Now, Rule, rule
 
 
@@ -24,12 +24,18 @@ class Adagrad(Rule):
         return zeros(params, "squares")
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
+        v = memory["squares"], *self._factors()
+        if self.in_place and not self.eps_inside and step_at_once(now.params, now.grad, now.lr, v=v, eps=self.eps):
+            return now.params, memory
         squares = self.gather(memory["squares"], now.grad)
         scale = root(squares + self.eps) if self.eps_inside else root_plus(squares, self.eps)
         return plus_ratio(now.params, -now.lr, now.grad, scale, self.in_place), {"squares": squares}
 
     def gather(self, squares: Tensor, grad: Tensor) -> Tensor:
         return squares.addcmul_(grad, grad) if self.in_place else squares.addcmul(grad, grad)
+
+    def _factors(self) -> tuple[float, float]:
+        return 1.0, 1.0
 
 
 @rule("rmsprop")
@@ -44,3 +50,6 @@ class RMSprop(Adagrad):
 
     def gather(self, squares: Tensor, grad: Tensor) -> Tensor:
         return ema_of_square(squares, grad, self.rho, self.in_place)
+
+    def _factors(self) -> tuple[float, float]:
+        return self.rho, 1 - self.rho

@@ -7,10 +7,19 @@ from torch import Tensor
 from metaopt.arguments import Decay, NonNegative
 from metaopt.kernels.backend import fusing_on_cpu
 from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.arithmetic import Value, ema, ema_of_square, filled, plus_ratio, plus_scaled, root_plus, zeros
+from metaopt.optimizers.arithmetic import (
+    FEWEST_FUSED,
+    Value,
+    ema,
+    ema_of_square,
+    filled,
+    plus_ratio,
+    plus_scaled,
+    root_plus,
+    step_at_once,
+    zeros,
+)
 from metaopt.optimizers.base import Memory, Now, Rule, rule
-
-_FEWEST_FUSED = 2**13
 
 
 class Moments(Rule):
@@ -51,6 +60,9 @@ class Adam(Moments):
             t = now.plain_t
             correction = filled(self.beta2, t) ** 0.5
             lr, eps = correction * lr / filled(self.beta1, t), correction * eps
+        averages = (memory["m"], self.beta1, 1 - self.beta1), (memory["v"], self.beta2, 1 - self.beta2)
+        if self.in_place and step_at_once(now.params, now.grad, lr, *averages, eps=eps):
+            return now.params, memory
         if self._fuses(now.grad, memory, eps):
             from metaopt.kernels.adam_cpu import FusedAdam  # numba is slow to import.
 
@@ -61,7 +73,7 @@ class Adam(Moments):
         return plus_ratio(now.params, -lr, m, root_plus(v, eps), self.in_place), {"m": m, "v": v}
 
     def _fuses(self, grad: Tensor, memory: Memory, eps: Value) -> bool:
-        if self.in_place or grad.numel() < _FEWEST_FUSED or type(self).moments is not Moments.moments:
+        if self.in_place or grad.numel() < FEWEST_FUSED or type(self).moments is not Moments.moments:
             return False
         plain = not any(isinstance(x, Tensor) for x in (self.beta1, self.beta2, eps))
         return plain and grad.shape == memory["m"].shape == memory["v"].shape and fusing_on_cpu(grad)

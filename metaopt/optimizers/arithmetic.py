@@ -9,6 +9,10 @@ from torch import Tensor
 from metaopt.kernels.backend import fusing_on_cpu
 
 Value = Any  # float | Tensor
+Average = tuple[Any, Value, Value]  # x or None, with the factors of x ← keep·x + gain·(what it averages).
+
+FEWEST_FUSED = 2**13  # Weights. Fewer do not repay loading a kernel.
+_NO_AVERAGE = None, 0.0, 0.0
 
 
 def is_set(value: Value) -> bool:
@@ -22,14 +26,14 @@ def zeros(like: Tensor, *names: str) -> dict[str, Tensor]:
 def plus_scaled(x: Tensor, factor: Value, y: Tensor, in_place: bool = False) -> Tensor:
     """x + factor·y, in one pass."""
     if isinstance(factor, Tensor):
-        return torch.addcmul(x, factor, y)
+        return x.addcmul_(factor, y) if in_place else torch.addcmul(x, factor, y)
     return x.add_(y, alpha=factor) if in_place else x.add(y, alpha=factor)
 
 
 def plus_ratio(x: Tensor, factor: Value, y: Tensor, z: Tensor, in_place: bool = False) -> Tensor:
     """x + factor·y/z, in one pass if the factor is a float."""
     if isinstance(factor, Tensor):
-        return plus_scaled(x, factor, y / z)
+        return plus_scaled(x, factor, y / z, in_place)
     return x.addcdiv_(y, z, value=factor) if in_place else x.addcdiv(y, z, value=factor)
 
 
@@ -43,6 +47,34 @@ def ema_of_square(average: Tensor, x: Tensor, beta: Value, in_place: bool = Fals
     if isinstance(beta, Tensor):
         return ema(average, x * x, beta)
     return (average.mul_(beta) if in_place else average * beta).addcmul_(x, x, value=1 - beta)
+
+
+def step_at_once(
+    params: Tensor,
+    grad: Tensor,
+    lr: Value,
+    m: Average = _NO_AVERAGE,
+    v: Average = _NO_AVERAGE,
+    mix: tuple[Value, Value] = (1.0, 0.0),
+    eps: Value = 0.0,
+) -> bool:
+    """Takes a whole step in place if a kernel can, and says whether it did.
+
+    m averages g, and v averages g². Then θ ← θ − η·d/(√v + ε), where d mixes m and g. Without m, d is g, and without v
+    nothing divides it.
+    """
+    numbers = *m[1:], *v[1:], *mix, eps
+    if params.numel() < FEWEST_FUSED or not fusing_on_cpu(params) or any(isinstance(x, Tensor) for x in numbers):
+        return False
+    if isinstance(lr, Tensor) and lr.shape not in ((), (params.shape[0], 1)):
+        return False
+    for x in params, grad, m[0], v[0]:
+        if not (x is None or (type(x) is Tensor and x.is_contiguous() and x.shape == params.shape)):
+            return False
+    from metaopt.kernels import step_cpu  # numba is slow to import.
+
+    step_cpu.step(params, grad, lr, m[0], v[0], *numbers)
+    return True
 
 
 def root(x: Tensor) -> Tensor:

@@ -171,6 +171,11 @@ class Rule(nn.Module):
     def scope(self) -> Scope:
         return self.couples if self.clip_norm is None else "model"
 
+    @property
+    def built_in(self) -> bool:
+        """Only such a rule is stepped `in_place`. A user's subclass may read the old state after its base's update."""
+        return type(self).__module__.startswith("metaopt.")
+
     def arguments(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 

@@ -39,8 +39,6 @@ class Copies:
 
     def __init__(self, rule: Rule) -> None:
         self.rule, self.made = rule, dict[tuple[torch.device, torch.dtype], Rule]()
-        # A user's `update` may call its base class's, and then read the old weights.
-        self.in_place = type(rule).update.__module__.startswith("metaopt.")
 
     def fit_for(self, some: list["Bundle"], hyperparameters: dict[str, Any]) -> Iterator[tuple[Rule, "Bundle"]]:
         views = {}
@@ -48,7 +46,7 @@ class Copies:
             if (kind := kind_of(bundle.weights[0])) not in self.made:
                 self.made[kind] = copy.deepcopy(self.rule).to(*kind)
             if kind not in views:
-                views[kind] = self.made[kind].replace(**hyperparameters, in_place=self.in_place)
+                views[kind] = self.made[kind].replace(**hyperparameters, in_place=self.rule.built_in)
             yield views[kind], bundle
 
 

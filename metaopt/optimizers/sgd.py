@@ -7,7 +7,7 @@ from torch import Tensor
 
 from metaopt.arguments import Decay
 from metaopt.optimizees.layout import Layout
-from metaopt.optimizers.arithmetic import plus_scaled, zeros
+from metaopt.optimizers.arithmetic import plus_scaled, step_at_once, zeros
 from metaopt.optimizers.base import Memory, Now, Rule, rule
 
 
@@ -42,6 +42,9 @@ class Momentum(Rule):
         return zeros(params, "velocity")
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
+        m = memory["velocity"], self.momentum, 1.0
+        if self.in_place and step_at_once(now.params, now.grad, now.lr, m, mix=self._mix()):
+            return now.params, memory
         if self.in_place and not isinstance(self.momentum, Tensor):
             velocity = torch.add(now.grad, memory["velocity"], alpha=self.momentum, out=memory["velocity"])
         else:
@@ -51,6 +54,9 @@ class Momentum(Rule):
 
     def direction(self, grad: Tensor, velocity: Tensor) -> Tensor:
         return velocity
+
+    def _mix(self) -> tuple[float, float]:
+        return 1.0, 0.0
 
 
 @rule("nesterov")
@@ -63,3 +69,6 @@ class Nesterov(Momentum):
 
     def direction(self, grad: Tensor, velocity: Tensor) -> Tensor:
         return plus_scaled(grad, self.momentum, velocity)
+
+    def _mix(self) -> tuple[float, float]:
+        return self.momentum, 1.0

@@ -11,7 +11,9 @@ from metaopt.optimizers.base import Rule
 from metaopt.tasks.base import Problems, Task
 from metaopt.tasks.episodes import Episodes
 from metaopt.tasks.solver import Grid, Outcome, Solver
+from metaopt.tasks.supervised import Supervised
 from metaopt.tasks.surfaces import Surface
+from metaopt.training.callbacks import watched
 from metaopt.training.start import Start
 from metaopt.training.unroll import Run, Step, unroll
 
@@ -70,10 +72,13 @@ class Method(Solver):
     def solve(self, task: Task, problems: Problems, steps: int, grid: Grid, detailed: bool) -> Outcome:
         rule = self.rule.replace(**{name: _column(task, grid, name).repeat(len(problems.draws), 1) for name in grid[0]})
         run = self.begin(task, problems, steps, rule, copies=len(grid))
+        if rule.built_in and _may_overwrite(task):
+            rule = rule.replace(in_place=True)
+            run = run._replace(state=run.state._replace(params=run.state.params.clone()))
         curves, losses = defaultdict[str, list[Tensor]](list), []
 
         def record() -> None:
-            for name, value in _watched(task, rule, run).items() if detailed else ():
+            for name, value in _traced(task, rule, run).items() if detailed else ():
                 curves[name].append(value)
 
         record()
@@ -91,12 +96,17 @@ class Method(Solver):
         return Outcome(metrics, stacked, task.pictures(solution, problems))
 
 
+def _may_overwrite(task: Task) -> bool:
+    """Other tasks' losses and paths may be views of the weights, and a callback may keep what it is shown."""
+    return isinstance(task, Supervised) and task.device.type == "cpu" and not (torch.is_grad_enabled() or watched())
+
+
 def _column(task: Task, grid: Grid, name: str) -> Tensor:
     """Filled on the device, since a CUDA graph cannot copy from the host."""
     return torch.cat([torch.full((1, 1), setting[name], dtype=task.dtype, device=task.device) for setting in grid])
 
 
-def _watched(task: Task, rule: Rule, run: Run) -> dict[str, Tensor]:
+def _traced(task: Task, rule: Rule, run: Run) -> dict[str, Tensor]:
     figures = rule.trace(run.state) if run.step else {}
     if isinstance(task, Episodes):
         figures["accuracy"] = task.metrics(rule.solution(run.state), run.buffers, run.problems)["accuracy"]
