@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _FEW = 2**10  # numpy's calls cost a third of torch's, but larger arrays of its own would fragment the heap.
 
 
@@ -22,7 +22,7 @@ def key_of(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
-def _mix(x: Any) -> Any:
+def mix(x: Any) -> Any:
     """For int64 tensors or arrays."""
     for shift, factor in (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64):
         x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor  # The mask makes the signed shift a logical one.
@@ -38,7 +38,7 @@ class Draws:
     @classmethod
     def of(cls, seed: int, purpose: str, problems: range, device: torch.device | str = "cpu") -> "Draws":
         numbers = torch.arange(problems.start, problems.stop, problems.step, device=device)
-        return cls(_mix(numbers * _GOLDEN + key_of(seed, purpose)))
+        return cls(mix(numbers * GOLDEN + key_of(seed, purpose)))
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -51,7 +51,7 @@ class Draws:
         keys, count = self.keys, math.prod(shape)
         few = keys.is_cpu and len(keys) * count <= _FEW
         own, counters = (keys.numpy(), np.arange(count)) if few else (keys, torch.arange(count, device=keys.device))
-        return torch.as_tensor(_mix(own[:, None] + counters * _GOLDEN).reshape(len(keys), *shape))
+        return torch.as_tensor(mix(own[:, None] + counters * GOLDEN).reshape(len(keys), *shape))
 
     def integers(self, high: int | Tensor, *shape: int) -> Tensor:
         return self._bits(shape) % high

@@ -1,6 +1,7 @@
-"""Adam's averages and their ratio in one pass on a CPU, and their derivative in another. Autograd takes thirty."""
+"""Adam's step in one pass on a CPU, and its derivative in another. Autograd takes thirty."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,27 +12,28 @@ from torch import Tensor
 from metaopt.kernels import simd
 from metaopt.kernels.simd import Array, parallel
 
-Step = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]  # (g, m, v) → (m/(√v + ε), m, v)
+Step = Callable[..., tuple[Tensor, ...]]  # (x, g, m, v) → (x + factor·m/(√v + ε), m, v)
 
 _TINY = np.finfo(np.float32).tiny
 
 
 @parallel
-def _forward(numbers: Array, g: Array, m: Array, v: Array, ratio: Array, new_m: Array, new_v: Array) -> None:
-    beta1, beta2, gain1, gain2, eps = numbers
+def _forward(numbers: Array, start: Array, g: Array, m: Array, v: Array,
+             moved: Array, new_m: Array, new_v: Array) -> None:  # fmt: skip
+    beta1, beta2, gain1, gain2, eps, factor = numbers
     for i in prange(len(g)):
         mean, square = beta1 * m[i] + gain1 * g[i], beta2 * v[i] + gain2 * g[i] * g[i]
-        ratio[i], new_m[i], new_v[i] = mean / (np.sqrt(square + _TINY) + eps), mean, square
+        moved[i], new_m[i], new_v[i] = start[i] + factor * mean / (np.sqrt(square + _TINY) + eps), mean, square
 
 
 @parallel
-def _backward(numbers: Array, g: Array, m: Array, v: Array, d_ratio: Array, d_new_m: Array, d_new_v: Array,
+def _backward(numbers: Array, g: Array, m: Array, v: Array, d_moved: Array, d_new_m: Array, d_new_v: Array,
               d_g: Array, d_m: Array, d_v: Array) -> None:  # fmt: skip
     """`m` and `v` are the new averages."""
-    beta1, beta2, gain1, gain2, eps = numbers
+    beta1, beta2, gain1, gain2, eps, factor = numbers
     for i in prange(len(g)):
         root = np.sqrt(v[i] + _TINY)
-        share = d_ratio[i] / (root + eps)
+        share = factor * d_moved[i] / (root + eps)
         d_mean, d_square = d_new_m[i] + share, d_new_v[i] - share * (m[i] / (root + eps)) / (root + root)
         d_g[i], d_m[i], d_v[i] = gain1 * d_mean + gain2 * (g[i] + g[i]) * d_square, beta1 * d_mean, beta2 * d_square
 
@@ -47,17 +49,18 @@ class FusedAdam(torch.autograd.Function):
     """`plain` is the same step in PyTorch, for higher derivatives."""
 
     @staticmethod
-    def forward(ctx: Any, plain: Step, beta1: float, beta2: float, eps: float, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.plain, ctx.numbers = plain, np.array([beta1, beta2, 1 - beta1, 1 - beta2, eps], np.float32)
-        ratio, m, v = _three_from(_forward, ctx.numbers, *inputs)
-        ctx.save_for_backward(*inputs, m, v)
-        return ratio, m, v
+    def forward(ctx: Any, plain: Step, numbers: tuple[float, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        beta1, beta2, eps, factor = numbers
+        ctx.plain, ctx.numbers = plain, np.array([beta1, beta2, 1 - beta1, 1 - beta2, eps, factor], np.float32)
+        moved, m, v = _three_from(_forward, ctx.numbers, *inputs)
+        ctx.save_for_backward(*inputs[1:], m, v)
+        return moved, m, v
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         g, old_m, old_v, m, v = ctx.saved_tensors
         if torch.is_grad_enabled():
-            results = torch.func.vjp(ctx.plain, g, old_m, old_v)[1](cotangents)
+            results = torch.func.vjp(partial(ctx.plain, torch.zeros_like(g)), g, old_m, old_v)[1](cotangents)
         else:
             results = _three_from(_backward, ctx.numbers, g, m, v, *cotangents)
-        return None, None, None, None, *results
+        return None, None, cotangents[0], *results

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
+from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal
 
@@ -37,6 +39,12 @@ def fusing_on_cpu(x: "Tensor") -> bool:
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
     return x.is_cpu and x.dtype == torch.float32 and torch.autograd.forward_ad._current_level < 0 and fusing()
+
+
+@cache
+def cpu_kernel(name: str) -> ModuleType:
+    """Imported on first use, since numba is slow to import. Even a repeated import statement would show in a step."""
+    return import_module(f"metaopt.kernels.{name}_cpu")
 
 
 def check_close(results: Iterable["Tensor"], expected: Iterable["Tensor"]) -> None:

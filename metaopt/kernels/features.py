@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from metaopt.kernels import features_plain
-from metaopt.kernels.backend import check_close, fusing, trusted
+from metaopt.kernels.backend import check_close, cpu_kernel, fusing, trusted
 from metaopt.kernels.features_plain import OF_LINES, OF_WEIGHTS, Matrix, Network, Stepped
 
 
@@ -30,9 +30,7 @@ def step(matrix: Matrix, network: Network, in_place: bool = False) -> Stepped:
 @cache
 def _kernel_for(device: torch.device, width: int, outputs: int) -> ModuleType | None:
     if device.type == "cpu":
-        from metaopt.kernels import features_cpu  # numba and Triton are slow to import.
-
-        return features_cpu
+        return cpu_kernel("features")
 
     def checked() -> ModuleType:
         from metaopt.kernels import features_gpu

@@ -20,9 +20,11 @@ from metaopt.kernels.features_plain import (
     Stepped,
 )
 from metaopt.kernels.simd import (
+    FLUSHING,
     LANES,
     Array,
     at_least,
+    float_mode,
     inlined,
     load,
     load_at,
@@ -95,7 +97,7 @@ def _job_rows(job: int, jobs: int, rows: int) -> tuple[int, int, int]:
 @simd.compiled
 def _update_job(sources: Sources, old: Array, rates: Array, job: tuple[int, int, int], x: Array, sums: Array) -> None:
     grad, moments = sources[1], sources[2]
-    (b, first, end), (_, rows, columns) = job, grad.shape
+    (b, first, end), (_, rows, columns), mode = job, grad.shape, float_mode(FLUSHING)
     for r in range(first, end):
         for c in range(0, columns, LANES):
             count = min(LANES, columns - c)
@@ -107,6 +109,7 @@ def _update_job(sources: Sources, old: Array, rates: Array, job: tuple[int, int,
             _features(sources, b, r, c, count, x)
             for k in range(OF_WEIGHTS):
                 store(sums, k, load(sums, k) + load(x, k) * load(x, k))
+    float_mode(mode)
 
 
 @simd.compiled
@@ -114,7 +117,7 @@ def _outputs_job(
     sources: Sources, biases: Sources, layers: Sources, job: tuple[int, int, int], scratch: Array, out: Array
 ) -> None:
     (b, first, end), (_, outputs, rows, columns) = job, out.shape
-    width, x, hidden = layers[0].shape[1], scratch[0], scratch[1]
+    width, x, hidden, mode = layers[0].shape[1], scratch[0], scratch[1], float_mode(FLUSHING)
     for r in range(first, end):
         for c in range(0, columns, LANES):
             count = min(LANES, columns - c)
@@ -128,6 +131,7 @@ def _outputs_job(
             _next_layer(layers[2], b, x, hidden)
             for k in range(outputs):
                 store_some(out, ((b * outputs + k) * rows + r) * columns + c, count, load(hidden, k))
+    float_mode(mode)
 
 
 @parallel

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from metaopt.kernels import lstm_plain
-from metaopt.kernels.backend import fusing, trusted
+from metaopt.kernels.backend import cpu_kernel, fusing, trusted
 from metaopt.kernels.lstm_check import check
 from metaopt.kernels.lstm_plain import StackShape
 
@@ -65,9 +65,7 @@ def _kernel_for(inputs: Tensor, shape: StackShape) -> ModuleType:
     if not fusing() or inputs.dtype != torch.float32:
         return lstm_plain
     if inputs.is_cpu:
-        from metaopt.kernels import lstm_cpu  # numba is slow to import, and hand-designed rules never need it.
-
-        return lstm_cpu
+        return cpu_kernel("lstm")
     return _gpu_kernel(shape, inputs.device) if inputs.is_cuda else lstm_plain
 
 

@@ -70,8 +70,8 @@ def _page_rows(sizes: Sizes) -> int:
 
 @simd.allocating
 def _tape(sizes: Sizes, pages: int) -> Array:
-    """Blocks of sums may run past the last page, so rows follow it."""
-    tape = simd.aligned((pages * _page_rows(sizes) + SUM_ROWS + SUM_COLUMNS, LANES))
+    """Blocks of sums may run past the last page, so rows follow it. Those sums are never used."""
+    tape = simd.unset((pages * _page_rows(sizes) + SUM_ROWS + SUM_COLUMNS, LANES))
     for page in range(pages):
         for layer in range(sizes[2] + 1):
             store(tape, page * _page_rows(sizes) + _gates(sizes, layer) - 1, splat(1))

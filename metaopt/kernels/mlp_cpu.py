@@ -220,18 +220,18 @@ def _rows(params: Array, directions: Array, sizes: Array, activation: int, image
 
 
 class Derivatives:
-    """Of each row's loss at weights [rows, P]. Inputs are [problems, batch, features]; consecutive rows share one."""
+    """Of each row's loss at weights [rows, P]. Inputs are [problems, batch, ...]; consecutive rows share one."""
 
     def __init__(self, sizes: list[int], activation: str, inputs: Tensor, labels: Tensor, params: Tensor) -> None:
         self.params, images, answers = (np.ascontiguousarray(x.numpy(force=True)) for x in (params, inputs, labels))
         if answers.view(np.uint64).max() >= sizes[-1]:
             raise IndexError(f"Labels must lie in 0 … {sizes[-1] - 1}.")
-        (rows, size), (problems, batch, features), threads = self.params.shape, images.shape, simd.threads()
+        (rows, size), (problems, batch), threads = self.params.shape, answers.shape, simd.threads()
         self.parts = 1  # Threads that have no row of their own take a part of a batch.
         if size * batch >= _WORTH_SHARING:
             self.parts = math.gcd(max(1, threads // rows), batch // math.gcd(batch, LANES))
         images, answers = (
-            images.reshape(problems * self.parts, -1, features),
+            images.reshape(problems * self.parts, batch // self.parts, sizes[0]),
             answers.reshape(problems * self.parts, -1),
         )
         sums = np.empty((rows * self.parts, sizes[1], batch // self.parts), np.float32)

@@ -21,7 +21,8 @@ from numba.extending import intrinsic, models, overload, register_model
 _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 HALF = 16 if "+avx512f" in _FEATURES else 8
 LANES = 2 * HALF  # Two registers a vector: four sums then hide the latency of both multiply-add units.
-# A `float_mode` that takes numbers below 1e-38 for zero. Saturated gates make many, and each costs Intel 100 cycles.
+# The `float_mode` that takes numbers below 1e-38 for zero. Saturated gates and fading averages make many such, and
+# Intel's CPUs take over a hundred cycles for each.
 FLUSHING = 0x9FC0
 
 _GAIN = 0.02736861338

@@ -25,6 +25,7 @@ class Adadelta(Rule):
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
         squares = ema_of_square(memory["squares"], now.grad, self.rho, self.in_place)
-        step = now.grad * ((squares + self.eps) / (memory["steps"] + self.eps)).rsqrt_()
+        scale = (squares + self.eps).div_(memory["steps"] + self.eps).rsqrt_()
+        step = scale.mul_(now.grad) if self.in_place else scale * now.grad
         steps = ema_of_square(memory["steps"], step, self.rho, self.in_place)
         return plus_scaled(now.params, -now.lr, step, self.in_place), {"squares": squares, "steps": steps}

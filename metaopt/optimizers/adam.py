@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from metaopt.arguments import Decay, NonNegative
-from metaopt.kernels.backend import fusing_on_cpu
+from metaopt.kernels.backend import cpu_kernel, fusing_on_cpu
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizers.arithmetic import (
     FEWEST_FUSED,
@@ -63,24 +63,30 @@ class Adam(Moments):
         averages = (memory["m"], self.beta1, 1 - self.beta1), (memory["v"], self.beta2, 1 - self.beta2)
         if self.in_place and step_at_once(now.params, now.grad, lr, *averages, eps=eps):
             return now.params, memory
-        if self._fuses(now.grad, memory, eps):
-            from metaopt.kernels.adam_cpu import FusedAdam  # numba is slow to import.
+        inputs = now.grad, memory["m"], memory["v"]
+        if not self._fuses(now.params, *inputs, eps=eps):
+            params, m, v = self._step(eps, -lr, now.params, *inputs)
+        elif isinstance(lr, Tensor):  # Autograd takes the rate's derivative.
+            ratio, m, v = self._fused(eps, 1.0, torch.zeros_like(now.params), *inputs)
+            params = plus_scaled(now.params, -lr, ratio)
+        else:
+            params, m, v = self._fused(eps, -lr, now.params, *inputs)
+        return params, {"m": m, "v": v}
 
-            inputs = now.grad, memory["m"], memory["v"]
-            ratio, m, v = FusedAdam.apply(partial(self._ratio, eps), self.beta1, self.beta2, eps, *inputs)
-            return plus_scaled(now.params, -lr, ratio), {"m": m, "v": v}
-        m, v = self.moments(now.grad, memory)
-        return plus_ratio(now.params, -lr, m, root_plus(v, eps), self.in_place), {"m": m, "v": v}
+    def _step(self, eps: Value, factor: Value, x: Tensor, grad: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        m, v = self.moments(grad, {"m": m, "v": v})
+        return plus_ratio(x, factor, m, root_plus(v, eps), self.in_place), m, v
 
-    def _fuses(self, grad: Tensor, memory: Memory, eps: Value) -> bool:
-        if self.in_place or grad.numel() < FEWEST_FUSED or type(self).moments is not Moments.moments:
+    def _fuses(self, params: Tensor, *others: Tensor, eps: Value) -> bool:
+        if self.in_place or params.numel() < FEWEST_FUSED or type(self).moments is not Moments.moments:
             return False
         plain = not any(isinstance(x, Tensor) for x in (self.beta1, self.beta2, eps))
-        return plain and grad.shape == memory["m"].shape == memory["v"].shape and fusing_on_cpu(grad)
+        alike = all((x.shape, x.dtype) == (params.shape, params.dtype) for x in others)
+        return plain and alike and fusing_on_cpu(params)
 
-    def _ratio(self, eps: float, grad: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        m, v = self.moments(grad, {"m": m, "v": v})
-        return m / root_plus(v, eps), m, v
+    def _fused(self, eps: float, factor: float, *inputs: Tensor) -> tuple[Tensor, ...]:
+        numbers = self.beta1, self.beta2, eps, factor
+        return cpu_kernel("adam").FusedAdam.apply(partial(self._step, eps, factor), numbers, *inputs)
 
 
 @rule("adamw")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metaopt.kernels.backend import fusing_on_cpu
+from metaopt.kernels.backend import cpu_kernel, fusing_on_cpu
 
 Value = Any  # float | Tensor
 Average = tuple[Any, Value, Value]  # x or None, with the factors of x ← keep·x + gain·(what it averages).
@@ -71,9 +71,7 @@ def step_at_once(
     for x in params, grad, m[0], v[0]:
         if not (x is None or (type(x) is Tensor and x.is_contiguous() and x.shape == params.shape)):
             return False
-    from metaopt.kernels import step_cpu  # numba is slow to import.
-
-    step_cpu.step(params, grad, lr, m[0], v[0], *numbers)
+    cpu_kernel("step").step(params, grad, lr, m[0], v[0], *numbers)
     return True
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metaopt.kernels.backend import fusing_on_cpu
+from metaopt.kernels.backend import cpu_kernel, fusing_on_cpu
 from metaopt.kernels.mlp import FusedGradient
 from metaopt.optimizees.mlp import MLP
 from metaopt.optimizees.optimizee import Buffers
@@ -51,10 +51,8 @@ class Classification(Supervised):
         plain = partial(super().gradient, buffers=buffers, batch=batch, differentiable=differentiable)
         if not (self._fuses and fusing_on_cpu(params)):
             return plain(params)
-        from metaopt.kernels.mlp_cpu import Derivatives  # numba is slow to import.
-
         mlp: Any = self.optimizee.module
-        kernel = Derivatives(mlp.sizes, mlp.activation_name, batch.inputs.flatten(2), batch.labels, params)
+        kernel = cpu_kernel("mlp").Derivatives(mlp.sizes, mlp.activation_name, batch.inputs, batch.labels, params)
         if differentiable and params.requires_grad:
             with torch.enable_grad():
                 loss, grad = FusedGradient.apply(params, kernel, lambda params: plain(params)[:2])

@@ -15,12 +15,15 @@ from metaopt.data.cifar10 import load_cifar10
 from metaopt.data.labelled import CLASSES
 from metaopt.data.labelled_images import loaded, moved, of_classes, shrunk
 from metaopt.data.mnist import load_mnist
+from metaopt.draws import Draws
+from metaopt.kernels.backend import cpu_kernel, fusing
 from metaopt.optimizees.convnet import ConvNet
 from metaopt.optimizees.mlp import MLP
 from metaopt.optimizees.optimizee import Network, Precision
 from metaopt.optimizees.rows import for_rows
 from metaopt.tasks.classification import Classification, accuracy
 from metaopt.tasks.fitting import Fitting, Measure
+from metaopt.tasks.supervised import Labelled
 
 ImageSet = Literal["mnist", "fashion_mnist", "cifar10"]
 Label = Annotated[int, Field(ge=0, lt=CLASSES)]
@@ -81,6 +84,12 @@ class Images(Fitting):
         else:
             pixels.mul_(1 / 255)
         return pixels.movedim(-1, -3), self.labels[split].take(numbers)
+
+    def _draw(self, draws: Draws, split: str, size: int) -> Labelled:
+        plain = (type(self).examples, type(self).count) == (Images.examples, Images.count) and not self._moments
+        if not (plain and fusing() and self.device.type == "cpu" and self.dtype == torch.float32):
+            return super()._draw(draws, split, size)
+        return Labelled(*cpu_kernel("batches").drawn(draws, size, self.images[split], self.labels[split]), train=True)
 
 
 class ImageClassification(Images, Classification):

@@ -1,8 +1,5 @@
 """Random least-squares problems."""
 
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import Annotated, Literal
 
 import torch
@@ -11,19 +8,13 @@ from torch import Tensor
 
 from metaopt.arguments import Count, Split, checked
 from metaopt.draws import Draws
-from metaopt.kernels.backend import fusing_on_cpu
+from metaopt.kernels.backend import cpu_kernel, fusing_on_cpu
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizees.optimizee import Buffers
 from metaopt.tasks.base import Batch, Problems, Task
 
 _ENTRIES_AT_ONCE = 2**21
 _MOST_FUSED = 32  # Dimensions. Beyond them, a library's products win.
-
-
-@cache
-def _kernel() -> ModuleType:
-    """numba is slow to import, and even a repeated import statement would show in a step."""
-    return import_module("metaopt.kernels.quadratics_cpu")
 
 
 class Quadratics(Task):
@@ -62,7 +53,7 @@ class Quadratics(Task):
         """In closed form, since autograd's overhead would be most of a step."""
         matrix, theta = batch["W"], params.detach() if params.requires_grad and not differentiable else params
         if self.dimension <= _MOST_FUSED and not differentiable and fusing_on_cpu(theta):
-            loss, grad = _kernel().derivative(matrix, batch["y"], theta)
+            loss, grad = cpu_kernel("quadratics").derivative(matrix, batch["y"], theta)
             return loss, grad, buffers
         residual = torch.baddbmm(batch["y"], theta.reshape(len(matrix), -1, self.dimension), matrix.mT, beta=-1)
         grad = torch.baddbmm(residual, residual, matrix, beta=0, alpha=2)
