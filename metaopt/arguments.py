@@ -12,8 +12,9 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Split = Literal["train", "validation", "test"]
 
-STRICT = ConfigDict(arbitrary_types_allowed=True, extra="forbid")
-checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))
+_ON_FIRST_USE = ConfigDict(arbitrary_types_allowed=True, defer_build=True)  # A run builds few of the classes.
+STRICT = _ON_FIRST_USE | ConfigDict(extra="forbid")
+checked = validate_call(config=_ON_FIRST_USE)
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)

@@ -14,7 +14,7 @@ JSON_FORMAT = 1  # Of the files that describe a run or a sweep.
 
 
 def cache_dir() -> Path:
-    """The writable folder for decoded images: `$METAOPT_CACHE`, else the user's cache folder."""
+    """The writable folder for decoded data: `$METAOPT_CACHE`, else the user's cache folder."""
     return Path(os.environ.get("METAOPT_CACHE") or user_cache_path("metaopt")).expanduser()
 
 

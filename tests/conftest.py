@@ -17,7 +17,7 @@ from metaopt.tasks.image_episodes import ImageEpisodes
 def write_digits():
     """Writes MNIST's four files, of 60 and 20 noisy images with a pattern for each label. Gives their arrays."""
 
-    def write(data_dir, edition="MNIST", size=4, gzipped=True):
+    def write(data_dir, edition="MNIST", size=4, gzipped=False):
         folder, random, arrays = data_dir / edition / "raw", np.random.default_rng(0), {}
         folder.mkdir(parents=True)
         patterns = random.integers(0, 200, (10, size, size))

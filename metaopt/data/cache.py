@@ -11,6 +11,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -77,6 +78,22 @@ def cached(
             raise OSError("the file just written cannot be mapped")
     except OSError as error:
         raise UserError(f"Cannot keep the image cache {path}: {error}. Set METAOPT_CACHE to another folder.") from error
+
+
+def unpacked(path: Path, read: Callable[[], np.ndarray]) -> np.ndarray:
+    """The array that `read` takes from a compressed file. A copy is kept, if the cache can be written."""
+    facts, name = path.stat(), _digest(str(path.resolve()))
+    copy = cache_dir() / "unpacked" / f"{name}-{_digest([FORMAT_VERSION, facts.st_size, facts.st_ctime_ns])}.npy"
+    with suppress(OSError, ValueError, EOFError):
+        return np.load(copy)
+    array = read()
+    with suppress(OSError, UserError):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        for outdated in copy.parent.glob(f"{name}-*"):
+            outdated.unlink()
+        with atomic(copy) as scratch:
+            np.save(scratch, array)
+    return array
 
 
 def decoders(splits: Mapping[str, Mapping[str, list[Source]]], image_format: ImageFormat) -> dict[str, Classes]:

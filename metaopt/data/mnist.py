@@ -3,11 +3,14 @@
 import gzip
 import math
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from metaopt.data.cache import unpacked
 from metaopt.data.download import download
 from metaopt.data.labelled import CLASSES, Labelled
 from metaopt.errors import UserError
@@ -47,14 +50,20 @@ def _find(data_dir: Path, edition: Edition, name: str) -> Path:
 def _read_idx(path: Path, axes: int) -> np.ndarray:
     """torchvision's reader would unpack a gzipped file beside itself, which a read-only folder forbids."""
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-            if file.read(4) != bytes([0, 0, 8, axes]):
-                raise ValueError("it is not an idx file of the right kind")
-            shape = np.frombuffer(file.read(4 * axes), ">u4", axes).tolist()
-            if math.prod(shape) > _MOST_BYTES:
-                raise ValueError("it claims to hold more than 1 GiB")
-            return np.frombuffer(bytearray(file.read(math.prod(shape) + 1)), np.uint8).reshape(shape)
+        if path.suffix == ".gz":
+            return unpacked(path, partial(_parse, gzip.open, path, axes))
+        return _parse(open, path, axes)
     except (gzip.BadGzipFile, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"{path} is damaged or cut off ({error}). Delete it, and it is downloaded again.") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _parse(opened: Callable[..., Any], path: Path, axes: int) -> np.ndarray:
+    with opened(path, "rb") as file:
+        if file.read(4) != bytes([0, 0, 8, axes]):
+            raise ValueError("it is not an idx file of the right kind")
+        shape = np.frombuffer(file.read(4 * axes), ">u4", axes).tolist()
+        if math.prod(shape) > _MOST_BYTES:
+            raise ValueError("it claims to hold more than 1 GiB")
+        return np.frombuffer(bytearray(file.read(math.prod(shape) + 1)), np.uint8).reshape(shape)

@@ -20,10 +20,10 @@ class Room(NamedTuple):
 
     weights: int  # Over all rows.
     activations: int  # Over all rows and examples.
-    examples: int  # When a whole split is scored.
+    examples: int  # When a convolutional network is scored on a whole split. Others take four times as many.
 
 
-_FEW_ROWS = 4
+_FEW_ROWS, _MORE_ROOM = 6, 4
 _CPU_ROOM = Room(2**18, 2**26, 500)
 _GPU_ROOM = Room(2**22, 2**29, 10_000)  # The activations take 2 GiB, which a 16 GB card can spare.
 
@@ -64,7 +64,7 @@ class Task:
     def rows_at_once(self) -> int:
         """More rows than this are run in turns, which bounds memory. Large rows get more room, to keep threads busy."""
         weights, size = self.room.weights, self.layout.size
-        return max(1, weights // size, min(_FEW_ROWS, _FEW_ROWS * weights // size))
+        return max(1, weights // size, min(_FEW_ROWS, _MORE_ROOM * weights // size))
 
     @property
     def activations(self) -> int:

@@ -92,7 +92,8 @@ class Fitting(Supervised):
     ) -> dict[str, Tensor]:
         numbers = self.scored(split)[:most]
         sums = {name: params.new_zeros(len(params), dtype=torch.float64) for name in measures}
-        for part in numbers.split(min(self.room.examples, self._fitting_beside(len(params)))):
+        at_once = self.room.examples * (1 if self.convolutional else 4)
+        for part in numbers.split(min(at_once, self._fitting_beside(len(params)))):
             inputs, targets = self.examples(split, part[None])
             outputs, _ = self.optimizee(params, buffers, inputs, train=False)
             for name, measure in measures.items():

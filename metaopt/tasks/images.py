@@ -86,8 +86,8 @@ class Images(Fitting):
         return pixels.movedim(-1, -3), self.labels[split].take(numbers)
 
     def _draw(self, draws: Draws, split: str, size: int) -> Labelled:
-        plain = (type(self).examples, type(self).count) == (Images.examples, Images.count) and not self._moments
-        if not (plain and fusing() and self.device.type == "cpu" and self.dtype == torch.float32):
+        own = (self.examples, self.count) == (Images.examples.__get__(self), Images.count.__get__(self))
+        if self._moments or not (own and fusing() and self.device.type == "cpu" and self.dtype == torch.float32):
             return super()._draw(draws, split, size)
         return Labelled(*cpu_kernel("batches").drawn(draws, size, self.images[split], self.labels[split]), train=True)
 

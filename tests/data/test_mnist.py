@@ -1,8 +1,10 @@
 import gzip
 import hashlib
+import shutil
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from threading import Thread
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 @pytest.fixture(autouse=True)
 def mirror(tmp_path, write_digits, monkeypatch):
     """torchvision's mirrors become two folders on a local server. The first is empty, and the second is returned."""
-    write_digits(tmp_path / "mirror")
+    write_digits(tmp_path / "mirror", gzipped=True)
     folder = tmp_path / "mirror" / "MNIST" / "raw"
     sums = [(file.name, hashlib.md5(file.read_bytes()).hexdigest()) for file in folder.iterdir()]
     monkeypatch.setattr(datasets.MNIST, "resources", sums)
@@ -42,6 +44,27 @@ def test_a_read_only_folder_is_used_as_it_is(root, write_digits, gzipped):
     assert sorted(root.rglob("*")) == files  # The superuser could have written all the same.
     for path in files:
         path.chmod(0o755)
+
+
+def test_gzipped_files_are_unpacked_once_and_again_if_they_or_their_copies_change(root, tmp_path, write_digits):
+    images = write_digits(root, gzipped=True)[IMAGES]
+    load_mnist(root, "MNIST")
+    with patch("gzip.open", side_effect=AssertionError):
+        np.testing.assert_equal(load_mnist(root, "MNIST")["train"].images, images[:50])
+    copies = tmp_path / "cache" / "unpacked"
+    for copy in copies.iterdir():
+        copy.write_bytes(copy.read_bytes()[:-1])
+    np.testing.assert_equal(load_mnist(root, "MNIST")["train"].images, images[:50])
+    shutil.rmtree(root / "MNIST")
+    images = write_digits(root, size=5, gzipped=True)[IMAGES]
+    np.testing.assert_equal(load_mnist(root, "MNIST")["train"].images, images[:50])
+    assert len(list(copies.iterdir())) == 4
+
+
+def test_gzipped_files_need_no_cache(root, tmp_path, write_digits):
+    images = write_digits(root, gzipped=True)[IMAGES]
+    (tmp_path / "cache").write_text("not a folder")
+    np.testing.assert_equal(load_mnist(root, "MNIST")["train"].images, images[:50])
 
 
 def test_torchvision_reads_the_same(root, write_digits):
@@ -71,8 +94,8 @@ def test_a_damaged_file_is_named(root, write_digits, gzipped, damage):
 
 
 def test_files_that_do_not_belong_together_are_refused(root, tmp_path, write_digits):
-    write_digits(root)
-    write_digits(tmp_path / "other", size=5)
+    write_digits(root, gzipped=True)
+    write_digits(tmp_path / "other", size=5, gzipped=True)
     raw, other = root / "MNIST" / "raw", tmp_path / "other" / "MNIST" / "raw"
     (other / f"{IMAGES}.gz").replace(raw / f"{IMAGES}.gz")
     with pytest.raises(UserError, match="differ in size"):

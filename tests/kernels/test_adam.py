@@ -18,12 +18,14 @@ def unrolled(rule, start):
 
 
 @pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("own_rates", [False, True])
 @pytest.mark.parametrize("rule", [Adam(lr=0.3, eps=0.1), AdamW(lr=0.1, beta2=0.9, bias_correction=False)], ids=repr)
-def test_the_fused_step_has_autograds_derivatives(rule, order):
+def test_the_fused_step_has_autograds_derivatives(rule, order, own_rates):
     def results(start, rates):
         inputs = start.requires_grad_(), rates.requires_grad_()
-        state = unrolled(rule.replace(lr=rates), start)
+        state = unrolled(rule.replace(lr=rates) if own_rates else rule, start)
         value = state.params.square().sum() + state.memory["v"].sum() + state.memory["m"].sum()
+        value = value * rates.sum()
         derivatives = torch.autograd.grad(value, inputs, create_graph=order > 1)
         if order > 1:
             derivatives = torch.autograd.grad(derivatives[0].square().sum(), inputs)

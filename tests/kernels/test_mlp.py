@@ -15,6 +15,8 @@ SHAPES = [  # Features, width, depth, batch, problems and rows.
     (3, 1, 2, 1, 3, 3),
     (17, 5, 0, 16, 1, 5),
     (70, 2, 1, 7, 2, 2),
+    (37, 61, 2, 75, 1, 2),
+    (5, 48, 1, 3, 1, 1),
 ]
 
 
@@ -63,6 +65,16 @@ def test_spare_threads_share_a_rows_batch(monkeypatch, problems, rows):
         monkeypatch.setattr("metaopt.kernels.simd.threads", lambda threads=threads: threads)
         results.append(derivatives(task, params, batch, direction, third=False))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("bias", [-60.0, -17.0, -1.0])
+def test_a_unit_that_is_nearly_off_keeps_its_relative_accuracy(bias):
+    task, params, batch = draw("sigmoid", *SHAPES[4])
+    task.layout.unflatten(params.detach())["hidden.0.bias"].fill_(bias)
+    found = task.layout.unflatten(task.gradient(params, {}, batch)[1])["hidden.0.weight"]
+    exact = params.detach().double(), {}, batch._replace(inputs=batch.inputs.double())
+    wanted = task.layout.unflatten(task.to("cpu", torch.float64).gradient(*exact)[1])["hidden.0.weight"]
+    assert (found - wanted).norm() <= 2e-5 * wanted.norm()
 
 
 @pytest.mark.parametrize("label", [-1, 7])

@@ -7,6 +7,7 @@ from PIL import Image
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils import vector_to_parameters
 
+from metaopt import backend
 from metaopt.draws import Draws
 from metaopt.errors import UserError
 from metaopt.optimizees import MLP, ConvNet
@@ -28,6 +29,15 @@ def test_batches_come_from_their_own_split_with_their_labels(tmp_path, write_dig
         assert pairs((255 * batch.inputs[0]).round(), batch.labels[0]) == pairs(*expected)
         assert not pairs((255 * held_out.inputs[0]).round(), held_out.labels[0]) & pairs(*expected)
         assert len(torch.cat([batch.labels, task.batch(problems, 1).labels]).unique(dim=0)) == 4
+
+
+def test_the_kernel_draws_the_plain_definitions_batches(tmp_path, write_cifar):
+    write_cifar(tmp_path)
+    task = CIFAR10(batch_size=37, data_dir=tmp_path, image_size=9)
+    problems = task.sample(Draws.of(5, "train", range(3)), "train")
+    with backend("reference"):
+        expected = task.batch(problems, 4)
+    torch.testing.assert_close(task.batch(problems, 4), expected, rtol=0, atol=0)
 
 
 def test_the_final_loss_is_over_the_whole_split(tmp_path, write_digits, monkeypatch):

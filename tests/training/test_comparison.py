@@ -12,9 +12,9 @@ from torch.nn.utils import vector_to_parameters
 from metaopt.draws import Draws
 from metaopt.errors import UserError
 from metaopt.optimizees import MLP, Layout
-from metaopt.optimizers import SGD, SWATS, Adam, Momentum, Nesterov, Newton, RMSprop
+from metaopt.optimizers import RULES, SGD, SWATS, Adam, Momentum, Nesterov, Newton, RMSprop
 from metaopt.tasks import MNIST, Quadratics, Surface, Task
-from metaopt.training import Exam, Looped, Method, Start, compare, tune
+from metaopt.training import Exam, Looped, Method, Start, compare, on_each_step, tune
 
 
 class Bowl(Task):
@@ -116,6 +116,20 @@ def test_a_diverged_row_spoils_no_other(tmp_path, write_digits, make_episodes, n
     for column, rate in (0, 0.01), (2, 0.02):
         for metric, alone in exam(Method(Momentum(lr=rate))).metrics.items():
             torch.testing.assert_close(together[metric][:, column], alone[:, 0], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("name", sorted(set(RULES) - {"grouped", "newton"}))
+def test_stepping_in_place_changes_neither_the_scores_nor_the_start(tmp_path, write_digits, seeded_torch, name):
+    """A callback may keep the states that it sees, so none is overwritten while one watches."""
+    write_digits(tmp_path)
+    exam = Exam(MNIST(partial(MLP, width=320, init_std=0.3), 16, data_dir=tmp_path), "test", 1, steps=4)
+    method, grid, seen = Method(RULES[name](), Start(learned=True)), [{"lr": 0.001}, {"lr": 0.01}], []
+    method.bind(exam.task)
+    for settings in grid, None:
+        found = exam(method, settings, detailed=True)
+        with on_each_step(lambda _, step: seen.append(step.params)):
+            torch.testing.assert_close(exam(method, settings, detailed=True), found, rtol=1e-4, atol=1e-6)
+        assert torch.equal(seen[-4][0], seen[0][0])
 
 
 def test_a_grid_that_runs_in_turns_keeps_its_order(exam, monkeypatch):
