@@ -135,7 +135,7 @@ def _cross_entropy(logits: Array, labels: Array, spare: Array) -> float:
 
 
 @simd.in_any_order
-def _total(values: Array) -> float:
+def _total(values: Array) -> np.float32:
     total = np.float32(0)
     for at in range(len(values)):
         total += values[at]

@@ -56,8 +56,9 @@ class Classification(Supervised):
         if differentiable and params.requires_grad:
             with torch.enable_grad():
                 loss, grad = FusedGradient.apply(params, kernel, lambda params: plain(params)[:2])
-            return loss, grad, buffers
-        return *kernel.gradient(), buffers
+        else:
+            loss, grad = kernel.gradient()
+        return loss, grad, buffers
 
     def pixels(self, images: Tensor) -> Tensor:
         """From bytes [..., height, width, channels] to [..., channels, height, width] in [0, 1]."""

@@ -89,7 +89,8 @@ class Images(Fitting):
         own = (self.examples, self.count) == (Images.examples.__get__(self), Images.count.__get__(self))
         if self._moments or not (own and fusing() and self.device.type == "cpu" and self.dtype == torch.float32):
             return super()._draw(draws, split, size)
-        return Labelled(*cpu_kernel("batches").drawn(draws, size, self.images[split], self.labels[split]), train=True)
+        pixels, labels = cpu_kernel("batches").drawn(draws, size, self.images[split], self.labels[split])
+        return Labelled(pixels, labels, train=True)
 
 
 class ImageClassification(Images, Classification):

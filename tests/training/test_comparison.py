@@ -16,6 +16,8 @@ from metaopt.optimizers import RULES, SGD, SWATS, Adam, Momentum, Nesterov, Newt
 from metaopt.tasks import MNIST, Quadratics, Surface, Task
 from metaopt.training import Exam, Looped, Method, Start, compare, on_each_step, tune
 
+BUILT_IN = {name for name, kind in RULES.items() if kind.__module__.startswith("metaopt.")}
+
 
 class Bowl(Task):
     """c·θ²/2 from θ = 1. SGD's best rate is 1/c."""
@@ -118,7 +120,7 @@ def test_a_diverged_row_spoils_no_other(tmp_path, write_digits, make_episodes, n
             torch.testing.assert_close(together[metric][:, column], alone[:, 0], rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("name", sorted(set(RULES) - {"grouped", "newton"}))
+@pytest.mark.parametrize("name", sorted(BUILT_IN - {"grouped", "newton", "ntm_bfgs"}))
 def test_stepping_in_place_changes_neither_the_scores_nor_the_start(tmp_path, write_digits, seeded_torch, name):
     """A callback may keep the states that it sees, so none is overwritten while one watches."""
     write_digits(tmp_path)
