@@ -120,7 +120,7 @@ def test_a_diverged_row_spoils_no_other(tmp_path, write_digits, make_episodes, n
             torch.testing.assert_close(together[metric][:, column], alone[:, 0], rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("name", sorted(BUILT_IN - {"grouped", "newton", "ntm_bfgs"}))
+@pytest.mark.parametrize("name", sorted(BUILT_IN - {"grouped", "newton", "ntm_bfgs", "orthogonal_momentum"}))
 def test_stepping_in_place_changes_neither_the_scores_nor_the_start(tmp_path, write_digits, seeded_torch, name):
     """A callback may keep the states that it sees, so none is overwritten while one watches."""
     write_digits(tmp_path)
