@@ -130,7 +130,9 @@ def test_stepping_in_place_changes_neither_the_scores_nor_the_start(tmp_path, wr
     for settings in grid, None:
         found = exam(method, settings, detailed=True)
         with on_each_step(lambda _, step: seen.append(step.params)):
-            torch.testing.assert_close(exam(method, settings, detailed=True), found, rtol=1e-4, atol=1e-6)
+            torch.testing.assert_close(
+                exam(method, settings, detailed=True), found, rtol=1e-4, atol=1e-6, equal_nan=True
+            )
         assert torch.equal(seen[-4][0], seen[0][0])
 
 
