@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
-_FEW = 2**10  # numpy's calls cost a third of torch's, but larger arrays of its own would fragment the heap.
+_FEW = 2**13  # numpy's calls cost a third of torch's, but larger arrays of its own would fragment the heap.
 
 
 def key_of(*parts: object) -> int:

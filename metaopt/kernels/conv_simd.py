@@ -18,7 +18,7 @@ _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType
 
 def as_array(tensor: Tensor) -> Array:
     """The tensor's values in row-major order. numpy has no bfloat16, so its bits travel as uint16."""
-    tensor = tensor.detach().contiguous()
+    tensor = (tensor.detach() if torch.is_grad_enabled() else tensor).contiguous()
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from metaopt.kernels import simd
-from metaopt.kernels.simd import Array, aligned, compiled
+from metaopt.kernels.simd import Array, aligned, compiled, unset
 from metaopt.kernels.simd_blocks import transpose
 
 MAPS, FILTERS, OUTPUTS = range(3)  # Which of a convolution's operands is wanted.
@@ -18,12 +18,13 @@ def taps_for(wanted: int, filters: Array) -> Array:
     """
     (outputs, depth), zero = filters.shape, np.intp(0)
     inputs = depth // TAPS
-    by_input = aligned((inputs, np.intp(TAPS), outputs))
-    if wanted != FILTERS:
-        transpose((filters, zero, depth), outputs, depth, (by_input, zero, outputs))
-    if wanted != MAPS:
+    if wanted == FILTERS:
+        return aligned((inputs, np.intp(TAPS), outputs))
+    by_input = unset((inputs, np.intp(TAPS), outputs))
+    transpose((filters, zero, depth), outputs, depth, (by_input, zero, outputs))
+    if wanted == OUTPUTS:
         return by_input
-    by_output = aligned((outputs, np.intp(TAPS), inputs))
+    by_output = unset((outputs, np.intp(TAPS), inputs))
     for tap in range(TAPS):
         transpose((by_input, tap * outputs, TAPS * outputs), inputs, outputs, (by_output, tap * inputs, depth))
     return by_output

@@ -17,8 +17,8 @@ from numba.extending import intrinsic
 
 from metaopt.kernels import simd
 from metaopt.kernels.conv_taps import FILTERS, MAPS, TAPS, store_taps, taps_for
-from metaopt.kernels.simd import HALF, LANES, Array, aligned, compiled, parallel, prefetch
-from metaopt.kernels.simd_blocks import Emitter, add_product, product
+from metaopt.kernels.simd import HALF, LANES, Array, aligned, compiled, parallel, prefetch, unset
+from metaopt.kernels.simd_blocks import Emitter, multiply, product
 
 TILE = 4
 _PLANES = 36
@@ -72,7 +72,7 @@ def _table(array: Array, count: int, step: int) -> Array:
 @simd.allocating
 def _planes(size: int) -> tuple[Array, Array]:
     """Planes and their table. A line of padding keeps them from all meeting in one set of the cache."""
-    planes = aligned((np.intp(_PLANES), size + 16))
+    planes = unset((np.intp(_PLANES), size + 16))
     return planes, _table(planes, np.intp(_PLANES), planes.shape[1])
 
 
@@ -119,7 +119,8 @@ def _job(wanted: int, maps: Array, filters: Array, outputs: Array, group: int, f
                 for o in range(0, outs, HALF):
                     _from_outputs(pixels, o, y_table, tile * outs + o)
             for p in range(_PLANES):
-                add_product((x[p], zero, one, ins), ins, tiles, (y[p], zero, outs), (w[p], zero, outs), outs)
+                left = x[p], zero, one, ins
+                multiply(left, ins, tiles, (y[p], zero, outs), (w[p], zero, outs), outs, start > first)
             continue
         for p in range(_PLANES):
             for o in range(0, outs, LANES):

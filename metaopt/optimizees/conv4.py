@@ -110,7 +110,7 @@ class Conv4(nn.Sequential):
                     dtype=dtype,
                 )
                 maps = block.on_images(maps) if name == BLOCKS[0] else block.on_maps(maps)
-                maps = functional.dropout(maps, self.dropout, train)
+                maps = functional.dropout(maps, self.dropout, train) if self.dropout else maps
                 buffers[mean], buffers[variance] = block.running_mean, block.running_var
             features = self.flatten(maps.to(precision).unflatten(1, (rows, -1)).transpose(0, 1))
             if "head.weight" not in weights:

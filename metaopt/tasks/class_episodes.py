@@ -31,6 +31,7 @@ class ClassEpisodes(Episodes):
     def __init__(self, splits: Mapping[str, Classes], input_shape: tuple[int, ...], **episode: Any) -> None:
         self.splits = splits
         self.counts = {name: torch.tensor(split.counts) for name, split in splits.items()}
+        self._most = {name: int(max(split.counts, default=0)) for name, split in splits.items()}
         super().__init__(input_shape, **episode)
         self.check("train", self.train_size)
         self.check("validation", self.size)
@@ -64,7 +65,7 @@ class ClassEpisodes(Episodes):
 
     def choose(self, draws: Draws, split: Split, size: Size) -> tuple[Tensor, Tensor]:
         """Classes [problems, ways] and the numbers of their examples [problems, ways, shots + queries]."""
-        counts, most = self.counts[split], int(max(self.splits[split].counts))
+        counts, most = self.counts[split], self._most[split]
         classes = draws.fork("classes").distinct(len(counts), size.ways)
         absent = torch.arange(most, device=self.device) >= counts[classes, None]
         order = draws.fork("images").integers(2**62, size.ways, most).masked_fill(absent, -1)
