@@ -17,4 +17,4 @@ trainer:
   horizon: 5
   unroll: null
   validation_tasks: 200
-evaluation: {tasks: 600, baselines: [sgd], tuning_tasks: 100}
+evaluation: {tasks: 600, curve_tasks: 100, baselines: [sgd], tuning_tasks: 100}

@@ -18,7 +18,8 @@ from metaopt.reporting.keys import flattened
 
 ENDED = "finished", "diverged"
 _PLACES = "resume", "run_dir", "data_dir", "task.data_dir", "task.root", "row.folder"
-_FREE_TO_CHANGE = (*_PLACES, "device", "threads", "logger", "trainer.save_seconds", "row.budget")
+_RECORDS = "logger", "trainer.save_seconds", "evaluation.curve_tasks", "row.budget"
+_FREE_TO_CHANGE = (*_PLACES, *_RECORDS, "device", "threads")
 
 
 class Clash(UserError):

@@ -95,7 +95,7 @@ class Learner(Solver):
         count = len(tree_leaves(images)[0])
         buffers = {name: x.expand(count, *x.shape[1:]) for name, x in self.embedding.statistics.items()}
         rows = self.embedding.params.expand(count, -1)
-        features, buffers = task.optimizee.features(rows, buffers, images, train or task.transductive)
+        features, buffers = task.optimizee.features(rows, buffers, images, train or task.scoring_mode)
         if train:
             self.embedding.keep(buffers)
         return features

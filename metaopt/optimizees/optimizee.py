@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map
 
@@ -26,6 +27,7 @@ from metaopt.optimizees.trial import call_arguments, check_backward, check_secon
 
 Buffers = dict[str, Tensor]
 Precision = Literal["float32", "bfloat16", "auto"]
+Mode = bool | Literal["batch_norm"]  # Whether the module is in training mode, or only its batch norms are.
 
 
 class Optimizee:
@@ -57,11 +59,9 @@ class Optimizee:
         self.layout = _with_head(self.module.train(), last)
         self._frozen = {name: x for name, x in self.module.named_parameters() if not x.requires_grad}
         layers = dict(self.module.named_modules())
-        self.batch_norms = {
-            name: x
-            for name, x in layers.items()
-            if isinstance(x, _BatchNorm) and x.track_running_stats and x.momentum != 0
-        }
+        self._norms = {name: x for name, x in layers.items() if isinstance(x, _BatchNorm)}
+        self.batch_norms = {name: x for name, x in self._norms.items() if x.track_running_stats and x.momentum != 0}
+        self._drops = any(isinstance(layer, _DropoutNd) for layer in layers.values())
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in layers.values())
         self._places, self._over_rows = _places(self.module), OverRows()
 
@@ -111,20 +111,22 @@ class Optimizee:
             raise UserError("This method needs an optimizee whose last layer is a trainable nn.Linear. Add one.")
         return self.layout.head
 
-    def __call__(self, params: Tensor, buffers: Buffers, inputs: Any, train: bool) -> tuple[Tensor, Buffers]:
+    def __call__(self, params: Tensor, buffers: Buffers, inputs: Any, train: Mode) -> tuple[Tensor, Buffers]:
         """Outputs [rows, B, outputs], and the new buffers."""
         return self._run(params, self.layout.unflatten(params), buffers, inputs, train)
 
-    def features(self, params: Tensor, buffers: Buffers, inputs: Any, train: bool) -> tuple[Tensor, Buffers]:
+    def features(self, params: Tensor, buffers: Buffers, inputs: Any, train: Mode) -> tuple[Tensor, Buffers]:
         """What the last layer is given: [rows, B, features]. `params` are laid out as `layout.body`."""
         weights, (weight, *bias) = self.layout.body.unflatten(params), self.head
-        if not self._has_rows():
+        if not self._has_rows(train):
             size = self.layout.shapes[weight][1]
             weights[weight] = torch.eye(size, dtype=params.dtype, device=params.device).expand(len(params), -1, -1)
             weights |= {name: params.new_zeros(len(params), size) for name in bias}
         return self._run(params, weights, buffers, inputs, train, features=True)
 
-    def _has_rows(self) -> bool:
+    def _has_rows(self, train: Mode) -> bool:
+        if train == "batch_norm" and self._drops:
+            return False  # `forward_rows` has one switch for both.
         return fusing() and "forward_rows" in vars(type(self.module))  # A subclass may have changed `forward`.
 
     def _run(
@@ -133,7 +135,7 @@ class Optimizee:
         weights: dict[str, Tensor],
         buffers: Buffers,
         inputs: Any,
-        train: bool,
+        train: Mode,
         features: bool = False,
     ) -> tuple[Tensor, Buffers]:
         native = self.precision == "auto" and params.is_cpu and torch.cpu._is_avx512_bf16_supported()
@@ -142,12 +144,14 @@ class Optimizee:
             if native or self.precision == "bfloat16"
             else nullcontext()
         ):
-            if self._has_rows():
+            if self._has_rows(train):
                 module: Any = self.module
                 frozen = {name: x.expand(len(params), *x.shape) for name, x in self._frozen.items()}
-                outputs, buffers = module.forward_rows(weights | frozen, buffers, inputs, train)
+                outputs, buffers = module.forward_rows(weights | frozen, buffers, inputs, bool(train))
             else:
-                self.module.train(train)
+                self.module.train(bool(train) and train != "batch_norm")
+                for layer in self._norms.values() if train == "batch_norm" else ():
+                    layer.train()
                 inputs = tree_map(lambda x: for_rows(x, len(params)).contiguous(), inputs)
                 with (
                     twice_differentiable(self._recurrent),

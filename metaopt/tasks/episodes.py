@@ -12,7 +12,7 @@ from metaopt.arguments import Count, Split, checked
 from metaopt.draws import Draws
 from metaopt.errors import UserError
 from metaopt.optimizees.conv4 import Conv4
-from metaopt.optimizees.optimizee import Buffers, Network, Precision
+from metaopt.optimizees.optimizee import Buffers, Mode, Network, Precision
 from metaopt.tasks.base import Problems
 from metaopt.tasks.classification import Classification, accuracy, cross_entropy
 from metaopt.tasks.supervised import Labelled
@@ -100,6 +100,10 @@ class Episodes(Classification):
         return self.batch_norm == "transductive"
 
     @property
+    def scoring_mode(self) -> Mode:
+        return "batch_norm" if self.transductive else False
+
+    @property
     def rows_at_once(self) -> int:
         examples = self.size.ways * max(self.train_size[1:])
         if not self.convolutional:
@@ -131,7 +135,7 @@ class Episodes(Classification):
         return Labelled(problems.data["query"], problems.data["query_labels"], train=self.batch_norm != "frozen")
 
     def metrics(self, params: Tensor, buffers: Buffers, problems: Problems) -> dict[str, Tensor]:
-        return self.judge(self.optimizee(params, buffers, problems.data["query"], self.transductive)[0], problems)
+        return self.judge(self.optimizee(params, buffers, problems.data["query"], self.scoring_mode)[0], problems)
 
     def judge(self, logits: Tensor, problems: Problems) -> dict[str, Tensor]:
         labels = problems.data["query_labels"]

@@ -141,6 +141,23 @@ def test_a_query_affects_the_others_only_if_the_score_says_transductive(make_epi
     assert all(x.equal(weights[key]) for key, x in solver.state_dict().items())
 
 
+@pytest.mark.parametrize("name", ["sgd", "protonet"])
+@pytest.mark.parametrize("own", [False, True])
+def test_transductive_scoring_leaves_dropout_off(make_episodes, name, own):
+    def network(shape, outputs, dropout):
+        if own:
+            return nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), nn.Dropout(dropout), nn.Linear(256, outputs))
+        return Conv4(shape, outputs, filters=16, dropout=dropout)
+
+    def scores(dropout):
+        task = make_episodes(batch_norm="transductive", network=partial(network, dropout=dropout))
+        solver = Method(SGD()) if name == "sgd" else LEARNERS[name]()
+        solver.bind(task)
+        return Exam(task, "test", 3, steps=0)(solver).metrics["query_loss"]
+
+    torch.testing.assert_close(scores(0.5), scores(0.0), rtol=1e-4, atol=1e-5)
+
+
 def test_batch_norm_without_running_statistics_cannot_pass_for_non_transductive(make_episodes):
     network = nn.Sequential(nn.BatchNorm2d(1, track_running_stats=False), nn.Flatten(), nn.Linear(256, 3))
     with pytest.raises(UserError, match=r"layer '0' keeps no running statistics.*batch_norm=transductive"):
