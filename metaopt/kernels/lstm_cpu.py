@@ -13,6 +13,7 @@ from torch import Tensor
 
 from metaopt.kernels import simd
 from metaopt.kernels.lstm_plain import StackShape
+from metaopt.kernels.sharing import next_job, tallies
 from metaopt.kernels.simd import (
     FLUSHING,
     HALF,
@@ -37,6 +38,7 @@ from metaopt.kernels.simd_blocks import SUM_COLUMNS, SUM_ROWS, SUMS, add_lane_su
 
 FEWEST_TILES = 32  # A smaller sample would often hold none, and saves no time worth having.
 PAGES = 20  # The weights' gradient is summed over this many at once. More would not stay in the cache.
+_PARTS_A_THREAD = 16
 Sizes = tuple[int, int, int, int]  # A StackShape as a plain tuple, which numba dispatches on far faster.
 Span = tuple[int, int]  # A tile's first column, and how many of its lanes are in use.
 Soon = tuple[
@@ -165,8 +167,8 @@ def _add_gradient(sizes: Sizes, tape: Array, pages: int, sums: Array) -> None:
         at = 0
         for layer in range(sizes[2] + 1):
             _, rows, columns, x = _layer(sizes, layer)
-            for row in range(x + columns, x + columns + rows, SUM_ROWS):
-                for column in range(x, x + columns, SUM_COLUMNS):
+            for column in range(x, x + columns, SUM_COLUMNS):  # The larger side of a block stays in the nearest cache.
+                for row in range(x + columns, x + columns + rows, SUM_ROWS):
                     d_gates = tape, page * size + row * LANES, LANES, size
                     operands = tape, page * size + column * LANES, LANES, size
                     add_lane_sums(d_gates, operands, min(PAGES, pages - page), HALF, sums, at)
@@ -178,8 +180,8 @@ def _unpack(sizes: Sizes, sums: Array, d_weights: Array) -> None:
     at = 0
     for layer in range(sizes[2] + 1):
         start, rows, columns, _ = _layer(sizes, layer)
-        for top in range(0, rows, SUM_ROWS):
-            for left in range(0, columns, SUM_COLUMNS):
+        for left in range(0, columns, SUM_COLUMNS):
+            for top in range(0, rows, SUM_ROWS):
                 for i in range(min(SUM_ROWS, rows - top)):
                     count = min(SUM_COLUMNS, columns - left)
                     block_row = load_some(sums, at + i * SUM_COLUMNS, count)
@@ -189,20 +191,21 @@ def _unpack(sizes: Sizes, sums: Array, d_weights: Array) -> None:
 
 @simd.allocating
 def _step_tiles(
-    weights: Array, sizes: Sizes, inputs: Array, old: Array, out: Array, new: Array, part: int, parts: int
+    weights: Array, sizes: Sizes, inputs: Array, old: Array, out: Array, new: Array, taken: Array, thread: int
 ) -> None:
     """Each row of `weights` has an equal group of consecutive columns."""
     columns, tape = old.shape[1] // len(weights), _tape(sizes, np.intp(1))
     tiles_each, (start, rows, depth, x) = (columns + LANES - 1) // LANES, _layer(sizes, sizes[2])
     tiles, zero, inward, outward = len(weights) * tiles_each, np.intp(0), np.bool_(False), np.bool_(True)
-    mode = float_mode(FLUSHING)
-    for tile in range(part * tiles // parts, (part + 1) * tiles // parts):
+    mode, tile = float_mode(FLUSHING), next_job(taken, thread, tiles)
+    while tile >= 0:
         group, first = tile // tiles_each, tile % tiles_each * LANES
         span = group * columns + first, columns - first
         _copy(inputs, zero, sizes[0], span, tape, zero, inward)
         _copy_state(old, sizes, span, tape, zero, inward)
         _forward(weights[group], sizes, tape, zero, zero, (old, new, new, span[0]))
         times_rows((weights[group], start, depth, 1), rows, depth, tape, x, tape, x + depth)
+        tile = next_job(taken, thread, tiles)  # It waits for all earlier stores, so it comes before the slow ones.
         _copy_state(new, sizes, span, tape, zero, outward)
         _copy(out, zero, rows, span, tape, x + depth, outward)
     float_mode(mode)
@@ -210,6 +213,7 @@ def _step_tiles(
 
 @simd.allocating
 def _replay_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], part: int) -> None:
+    """A part of the tiles has its own row of `d_weights`, so the sum is the same whichever thread takes it."""
     addresses, hidden, d_last, tiles, gains, d_weights, d_inputs, d_hidden = arrays
     inputs, width, layers, outputs = sizes
     steps, size, count, head = len(addresses), _page_rows(sizes), hidden.shape[1], _gates(sizes, layers)
@@ -245,19 +249,22 @@ def _replay_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], part:
 
 
 @parallel
-def _step(weights: Array, sizes: Sizes, inputs: Array, old: Array, out: Array, new: Array, threads: int) -> None:
+def _step(weights: Array, sizes: Sizes, inputs: Array, old: Array, out: Array, new: Array, taken: Array) -> None:
     n_inputs, width, layers, outputs = sizes
-    for thread in prange(threads):
-        _step_tiles(weights, (n_inputs, width, layers, outputs), inputs, old, out, new, np.intp(thread), threads)
+    for thread in prange(len(taken)):
+        _step_tiles(weights, (n_inputs, width, layers, outputs), inputs, old, out, new, taken, np.intp(thread))
 
 
 @parallel
 def _replay(weights: Array, sizes: Sizes, addresses: Array, hidden: Array, d_last: Array, tiles: Array, gains: Array,
-            d_weights: Array, d_inputs: Array, d_hidden: Array) -> None:  # fmt: skip
+            d_weights: Array, d_inputs: Array, d_hidden: Array, taken: Array) -> None:  # fmt: skip
     n_inputs, width, layers, outputs = sizes
-    for thread in prange(len(d_weights)):
+    for thread in prange(len(taken)):
         arrays = addresses, hidden, d_last, tiles, gains, d_weights, d_inputs, d_hidden
-        _replay_tiles(weights, (n_inputs, width, layers, outputs), arrays, np.intp(thread))
+        part = next_job(taken, np.intp(thread), len(d_weights))
+        while part >= 0:
+            _replay_tiles(weights, (n_inputs, width, layers, outputs), arrays, part)
+            part = next_job(taken, np.intp(thread), len(d_weights))
 
 
 def _columns(hidden: Tensor) -> Array:
@@ -278,7 +285,7 @@ def step(
     out = np.empty((shape.outputs, old.shape[1]), np.float32)
     flat_inputs = np.ascontiguousarray(inputs.numpy(force=True)).reshape(shape.inputs, -1)
     groups = np.ascontiguousarray(weights.numpy(force=True)).reshape(-1, weights.shape[-1])
-    _step(groups, tuple(shape), flat_inputs, old, out, new, simd.threads())
+    _step(groups, tuple(shape), flat_inputs, old, out, new, tallies())
     return torch.from_numpy(out.reshape(-1, *inputs.shape[1:])), _from_columns(new, hidden)
 
 
@@ -312,11 +319,13 @@ def replay(
     `inputs` and `d_outputs` have a tensor [features, …] for each step. They are read where they lie, since a stacked
     copy would be as large as the state. A `share` below 1 estimates the weights' cotangent from some tiles.
     """
-    d_weights, d_inputs = torch.empty(simd.threads(), len(weights)), torch.zeros(inputs[0].shape)
+    (tiles, gains), taken = _sample_tiles(d_outputs, share), tallies()
+    parts = len(taken) * max(1, min(_PARTS_A_THREAD, len(tiles) * len(inputs) // (2 * PAGES * len(taken))))
+    d_weights, d_inputs = torch.empty(parts, len(weights)), torch.zeros(inputs[0].shape)
     d_last = np.empty((0, 0), np.float32) if d_hidden is None else _columns(d_hidden)
     d_state = np.empty_like(d_last)
     steps = [(x.contiguous(), d.contiguous()) for x, d in zip(inputs, d_outputs, strict=True)]
     addresses = np.array([(x.data_ptr(), d.data_ptr()) for x, d in steps], np.intp)
-    sample, results = _sample_tiles(d_outputs, share), (d_weights.numpy(), d_inputs.flatten(1).numpy(), d_state)
-    _replay(weights.numpy(force=True), tuple(shape), addresses, _columns(hidden), d_last, *sample, *results)
+    results = d_weights.numpy(), d_inputs.flatten(1).numpy(), d_state, taken
+    _replay(weights.numpy(force=True), tuple(shape), addresses, _columns(hidden), d_last, tiles, gains, *results)
     return d_weights.sum(0), d_inputs, None if d_hidden is None else _from_columns(d_state, hidden)

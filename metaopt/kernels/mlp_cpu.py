@@ -13,6 +13,7 @@ from torch import Tensor
 
 from metaopt.kernels import simd
 from metaopt.kernels.mlp import ACTIVATIONS
+from metaopt.kernels.sharing import next_job, tallies
 from metaopt.kernels.simd import (
     FLUSHING,
     HALF,
@@ -202,15 +203,18 @@ def _average(out: Array, first: int, parts: int, start: int, end: int) -> None:
 
 @parallel
 def _rows(params: Array, directions: Array, sizes: Array, activation: int, images: Array, labels: Array,
-          sums: Array, out: Array, losses: Array) -> None:  # fmt: skip
+          sums: Array, out: Array, losses: Array, taken: Array) -> None:  # fmt: skip
     """Each row has one or more consecutive *parts* of a batch. Its first part's results become the row's."""
     parts, planes = len(out) // len(params), 1 + (len(directions) > 0)
     sharing = len(params) * parts // len(images)
-    for job in prange(len(out)):
-        row, part = divmod(np.intp(job), parts)
-        own = row // sharing * parts + part
-        weights = params[row], directions[row] if planes > 1 else params[row]
-        losses[job, 0] = _row(weights, planes, sizes, activation, images[own], labels[own], sums[job], out[job])
+    for thread in prange(len(taken)):
+        job = next_job(taken, np.intp(thread), len(out))
+        while job >= 0:
+            row, part = divmod(job, parts)
+            own = row // sharing * parts + part
+            weights = params[row], directions[row] if planes > 1 else params[row]
+            losses[job, 0] = _row(weights, planes, sizes, activation, images[own], labels[own], sums[job], out[job])
+            job = next_job(taken, np.intp(thread), len(out))
     if parts > 1:
         for job in prange(len(out)):
             (row, part), size = divmod(np.intp(job), parts), out.shape[1]
@@ -248,5 +252,5 @@ class Derivatives:
     def _run(self, directions: Array) -> tuple[Tensor, Tensor]:
         (rows, size), parts = self.params.shape, self.parts
         losses, out = (torch.empty(rows * parts, n, dtype=torch.float32, device="cpu") for n in (1, size))
-        _rows(self.params, directions, *self.arguments, out.numpy(), losses.numpy())
+        _rows(self.params, directions, *self.arguments, out.numpy(), losses.numpy(), tallies())
         return losses[::parts, 0], out[::parts]

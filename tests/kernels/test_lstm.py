@@ -237,3 +237,11 @@ def test_triton_programs_take_several_tiles_each(triton_device, monkeypatch):
 
     monkeypatch.setattr(lstm_gpu, "MAX_PROGRAMS", 2)
     assert lstm._gpu_kernel.__wrapped__(StackShape(2, 5, 1, 1), torch.device(triton_device)) is lstm_gpu
+
+
+def test_a_replay_in_many_parts_is_right_and_repeats_to_the_bit(monkeypatch):
+    monkeypatch.setattr("metaopt.kernels.simd.threads", lambda: 3)
+    problem = draw(SMALL, 1, 3000, steps=12)
+    first, again = gradients(*problem), gradients(*problem)
+    assert_agree(first, gradients(*in_float64(*problem)))
+    assert torch.equal(*first, *again)
