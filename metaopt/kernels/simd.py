@@ -307,7 +307,8 @@ def unset(shape: tuple[int, ...]) -> Array:
 def aligned(shape: tuple[int, ...]) -> Array:
     """Zeros that begin on a cache line."""
     zeros = unset(shape)
-    zeros.fill(0)
+    flat = zeros.reshape(zeros.size)  # Filling several axes takes a second to compile.
+    flat.fill(0)
     return zeros
 
 
