@@ -88,14 +88,15 @@ class PerParameterMLP(Rule):
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
         layout, count, new, steps = now.before.layout, now.params.shape[0], Memory(), []
         rates, network = self._shared(now)
-        flat = (x.split_with_sizes(layout.sizes, 1) for x in (now.before.params, now.grad))
+        alone = len(layout.sizes) == 1  # As `TorchOptimizer` gives it. A small tensor's time goes to torch's calls.
+        flat = ([x] if alone else x.split_with_sizes(layout.sizes, 1) for x in (now.before.params, now.grad))
         for index, (shape, *parts) in enumerate(zip(layout.shapes.values(), *flat, strict=True)):
             params, grad = (x.reshape(count, *_as_matrix(shape)) for x in parts)
             matrix = Matrix(params, grad, memory[f"{index}/moments"], memory[f"{index}/lines"], rates)
             stepped = features.step(matrix, network, self.in_place)
             new |= {f"{index}/moments": stepped.moments, f"{index}/lines": stepped.lines}
             steps.append(self._step(stepped, rates, is_vector=len(shape) < 2).flatten(1))
-        step = torch.cat(steps, 1) if len(steps) > 1 else steps[0]
+        step = steps[0] if alone else torch.cat(steps, 1)
         return plus_scaled(now.params, -now.lr, step, self.in_place), new
 
     def _shared(self, now: Now) -> tuple[Tensor, Network]:

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from metaopt.errors import UserError
 from metaopt.kernels import lstm_cpu
 from metaopt.optimizers import NTMBFGS, CoordinatewiseLSTM, GlobalAveragingLSTM, Grouped, RNNprop
+from metaopt.optimizers.coordinatewise_lstm import log_and_sign
 
 STEPS = 12
 
@@ -111,3 +112,14 @@ def test_what_cannot_work_is_refused():
         NTMBFGS().init(torch.zeros(1, 2001))
     with pytest.raises(UserError, match="5 of 4 units"):
         GlobalAveragingLSTM(width=4)
+
+
+@pytest.mark.parametrize("p", [1.0, 10.0])
+def test_the_preprocessings_own_derivatives_are_autograds(p):
+    def derivatives(x):
+        value = (log_and_sign(x.requires_grad_(), p) * torch.tensor([[2], [-3]])).sum()
+        (first,) = torch.autograd.grad(value, x, create_graph=True)
+        return value, first, *torch.autograd.grad(first.sum(), x)
+
+    x = torch.tensor([0, 1e-30, -1e-6, 4e-5, -5e-5, 0.2, -0.5, 7e3])
+    torch.testing.assert_close(derivatives(x), derivatives(x.detach().double()), rtol=1e-5, atol=0, check_dtype=False)
