@@ -22,14 +22,13 @@ def unrolled(rule, start):
 @pytest.mark.parametrize("rule", [Adam(lr=0.3, eps=0.1), AdamW(lr=0.1, beta2=0.9, bias_correction=False)], ids=repr)
 def test_the_fused_step_has_autograds_derivatives(rule, order, own_rates):
     def results(start, rates):
-        inputs = start.requires_grad_(), rates.requires_grad_()
+        inputs = [x.requires_grad_() for x in ([start, rates] if own_rates else [start])]
         state = unrolled(rule.replace(lr=rates) if own_rates else rule, start)
         value = state.params.square().sum() + state.memory["v"].sum() + state.memory["m"].sum()
-        value = value * rates.sum()
         derivatives = torch.autograd.grad(value, inputs, create_graph=order > 1)
         if order > 1:
             derivatives = torch.autograd.grad(derivatives[0].square().sum(), inputs)
-        return state.memory["m"], state.params, derivatives[0][:, torch.arange(SHAPE[1]) % 10 > 0], derivatives[1]
+        return state.memory["m"], state.params, derivatives[0][:, torch.arange(SHAPE[1]) % 10 > 0], *derivatives[1:]
 
     start, rates = torch.randn(SHAPE), rule.lr * torch.tensor([[0.5], [1], [2]])
     expected, found = results(start.double(), rates.double()), results(start, rates)
