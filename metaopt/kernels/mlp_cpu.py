@@ -176,10 +176,8 @@ def _row(
         start -= units * (fan_in + 1)
         inputs = _transposed(stacks[layer]) if layer else stacks[0]
         for plane in range(len(inputs)):
-            left, right = (
-                (d, (planes - 1 - plane) * units * batch, batch, one),
-                (inputs, plane * batch * fan_in, fan_in),
-            )
+            left = d, (planes - 1 - plane) * units * batch, batch, one
+            right = inputs, plane * batch * fan_in, fan_in
             multiply(left, units, batch, right, (out, start, fan_in), fan_in, plane > 0)
         for unit in range(units):
             out[start + units * fan_in + unit] = _total(d[planes - 1, unit])

@@ -124,6 +124,14 @@ class Optimizee:
             weights |= {name: params.new_zeros(len(params), size) for name in bias}
         return self._run(params, weights, buffers, inputs, train, features=True)
 
+    def _set_mode(self, train: Mode) -> None:
+        if train == "batch_norm":
+            self.module.eval()
+            for layer in self._norms.values():
+                layer.train()
+        else:
+            self.module.train(train)
+
     def _has_rows(self, train: Mode) -> bool:
         if train == "batch_norm" and self._drops:
             return False  # `forward_rows` has one switch for both.
@@ -149,9 +157,7 @@ class Optimizee:
                 frozen = {name: x.expand(len(params), *x.shape) for name, x in self._frozen.items()}
                 outputs, buffers = module.forward_rows(weights | frozen, buffers, inputs, bool(train))
             else:
-                self.module.train(bool(train) and train != "batch_norm")
-                for layer in self._norms.values() if train == "batch_norm" else ():
-                    layer.train()
+                self._set_mode(train)
                 inputs = tree_map(lambda x: for_rows(x, len(params)).contiguous(), inputs)
                 with (
                     twice_differentiable(self._recurrent),

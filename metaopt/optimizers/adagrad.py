@@ -24,9 +24,10 @@ class Adagrad(Rule):
         return zeros(params, "squares")
 
     def update(self, now: Now, memory: Memory) -> tuple[Tensor, Memory]:
-        v = memory["squares"], *self._factors()
-        if self.in_place and not self.eps_inside and step_at_once(now.params, now.grad, now.lr, v=v, eps=self.eps):
-            return now.params, memory
+        if self.in_place and not self.eps_inside:
+            v = memory["squares"], *self._factors()
+            if step_at_once(now.params, now.grad, now.lr, v=v, eps=self.eps):
+                return now.params, memory
         squares = self.gather(memory["squares"], now.grad)
         scale = root(squares + self.eps) if self.eps_inside else root_plus(squares, self.eps)
         return plus_ratio(now.params, -now.lr, now.grad, scale, self.in_place), {"squares": squares}

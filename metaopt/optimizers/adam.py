@@ -61,9 +61,10 @@ class Adam(Moments):
             t = now.plain_t
             correction = filled(self.beta2, t) ** 0.5
             lr, eps = correction * lr / filled(self.beta1, t), correction * eps
-        averages = (memory["m"], self.beta1, 1 - self.beta1), (memory["v"], self.beta2, 1 - self.beta2)
-        if self.in_place and step_at_once(now.params, now.grad, lr, *averages, eps=eps):
-            return now.params, memory
+        if self.in_place:
+            averages = (memory["m"], self.beta1, 1 - self.beta1), (memory["v"], self.beta2, 1 - self.beta2)
+            if step_at_once(now.params, now.grad, lr, *averages, eps=eps):
+                return now.params, memory
         inputs = now.grad, memory["m"], memory["v"]
         if not self._fuses(now.params, *inputs, eps=eps):
             params, m, v = self._step(eps, -lr, now.params, *inputs)
