@@ -3,6 +3,7 @@
 Consecutive steps join a *window*, which keeps only their inputs and the state before the first. Going backward, each
 step just hands in its cotangent. Autograd reaches the first step last, and that one replays the whole window.
 Everything around the stack (weight decay, a forget gate, groups) is thus differentiated by autograd as usual.
+On a CPU, steps that are small enough also keep a *record* of their gates, and are then not taken again.
 """
 
 from dataclasses import dataclass, field
@@ -14,9 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from metaopt.kernels import lstm_plain
+from metaopt.kernels.allocator import keep_large_blocks
 from metaopt.kernels.backend import cpu_kernel, fusing, trusted
 from metaopt.kernels.lstm_check import check
 from metaopt.kernels.lstm_plain import StackShape
+
+MOST_RECORDED = 80_000_000  # Numbers, over all steps that one backward pass can reach.
+FEWEST_RECORDS = 20  # Where fewer steps would fit, the time that they save is not worth the memory.
 
 
 class LSTMStack(nn.Module):
@@ -50,15 +55,26 @@ class LSTMStack(nn.Module):
             return kernel.step(weights, self.shape, inputs, hidden, overwrite)
         previous: Any = hidden.grad_fn
         window = getattr(previous, "window", None)
+        recorded = window.recorded if window else 0
+        size = self._record_size(kernel, inputs, recorded)
         # An input that needs its cotangent cannot wait for the replay, so it opens a window of its own.
         if (
             window
             and window.weights is weights
             and previous.position == len(window.inputs)
+            and window.record_size == size
             and not inputs.requires_grad
         ):
             return _Step.apply(window, overwrite, None, inputs, hidden)
-        return _Step.apply(_Window(kernel, weights, self.shape, self.replay_share), False, weights, inputs, hidden)
+        window = _Window(kernel, weights, self.shape, self.replay_share, size, recorded)
+        return _Step.apply(window, False, weights, inputs, hidden)
+
+    def _record_size(self, kernel: ModuleType, inputs: Tensor, recorded: int) -> int:
+        """0 if this step is to keep none. A replay of some tiles would leave most of it unread."""
+        if not hasattr(kernel, "record_size") or (self.replay_share < 1 and not inputs.requires_grad):
+            return 0
+        size = kernel.record_size(self.shape, inputs.numel() // self.shape.inputs)
+        return size if max(FEWEST_RECORDS * size, recorded + size) <= MOST_RECORDED else 0
 
 
 def _kernel_for(inputs: Tensor, shape: StackShape) -> ModuleType:
@@ -86,9 +102,21 @@ class _Window:
     weights: Tensor
     shape: StackShape
     share: float
+    record_size: int
+    recorded: int  # Numbers, in this window and those that lead up to it.
+    records: list[Tensor] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)
     d_outputs: dict[int, Tensor] = field(default_factory=dict)
     d_hidden: Tensor | None = None
+
+    def step(self, inputs: Tensor, hidden: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
+        self.inputs.append(inputs.detach())
+        if not self.record_size:
+            return self.kernel.step(self.weights, self.shape, inputs, hidden, overwrite)
+        keep_large_blocks()
+        self.records.append(inputs.new_empty(self.record_size))
+        self.recorded += self.record_size
+        return self.kernel.step(self.weights, self.shape, inputs, hidden, overwrite, self.records[-1])
 
     def replay(self, hidden: Tensor, exact: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         first, d_hidden = self.inputs[0], self.d_hidden
@@ -98,8 +126,9 @@ class _Window:
         if exact and d_hidden is None:
             d_hidden = torch.zeros_like(hidden)
         share = self.share if d_hidden is None else 1.0
+        records = [self.records] if self.records else []
         d_weights, d_inputs, d_hidden = self.kernel.replay(
-            self.weights, self.shape, self.inputs, hidden, d_outputs, d_hidden, share
+            self.weights, self.shape, self.inputs, hidden, d_outputs, d_hidden, share, *records
         )
         return d_weights, d_inputs.view_as(first), d_hidden
 
@@ -107,12 +136,11 @@ class _Window:
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, window: _Window, overwrite: bool, weights: Any, inputs: Tensor, hidden: Tensor) -> Any:
-        window.inputs.append(inputs.detach())
-        ctx.window, ctx.position = window, len(window.inputs)
+        ctx.window, ctx.position = window, len(window.inputs) + 1
         ctx.set_materialize_grads(False)
         if weights is not None:
             ctx.save_for_backward(weights, hidden)
-        return window.kernel.step(window.weights, window.shape, inputs, hidden, overwrite)
+        return window.step(inputs, hidden, overwrite)
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor | None, d_hidden: Tensor | None) -> Any:

@@ -54,8 +54,13 @@ class _VectorModel(models.PrimitiveModel):
 _KIND, _INT = _VectorType(LANES), ir.IntType(32)
 
 
+def first_number(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+    """Loads, stores and products also take a bare pointer for an array."""
+    return array if isinstance(kind, types.CPointer) else context.make_array(kind)(context, builder, array).data
+
+
 def _address(context: Any, builder: Any, signature: Any, args: Any, kind: _VectorType) -> Any:
-    start = context.make_array(signature.args[0])(context, builder, args[0]).data
+    start = first_number(context, builder, signature.args[0], args[0])
     return builder.bitcast(builder.gep(start, [args[1]]), context.get_value_type(kind).as_pointer())
 
 
@@ -151,7 +156,7 @@ def _into_exponent(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def floats_at(_: Any, address: Any) -> Any:
-    """A pointer for `numba.carray`."""
+    """A pointer to the numbers at that address."""
     return types.CPointer(types.float32)(address), lambda _, b, s, a: b.inttoptr(a[0], ir.FloatType().as_pointer())
 
 

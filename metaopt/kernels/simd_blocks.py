@@ -14,7 +14,18 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from metaopt.kernels.simd import HALF, LANES, Array, aligned, allocating, compiled, inlined, load_some, store_some
+from metaopt.kernels.simd import (
+    HALF,
+    LANES,
+    Array,
+    aligned,
+    allocating,
+    compiled,
+    first_number,
+    inlined,
+    load_some,
+    store_some,
+)
 
 Operand = tuple[Array, int, int, int]
 Matrix = tuple[Array, int, int]  # An array, a start, and the distance between rows.
@@ -35,7 +46,7 @@ class Emitter:
         context, builder = self.context, self.builder
         array, *numbers = cgutils.unpack_tuple(builder, operand)
         start, across, along = (context.cast(builder, x, t, types.intp) for x, t in zip(numbers, kind[1:], strict=True))
-        first = builder.gep(context.make_array(kind[0])(context, builder, array).data, [start])
+        first = builder.gep(first_number(context, builder, kind[0], array), [start])
 
         def pointer(i: int, k: Any) -> Any:
             row = builder.gep(first, [builder.mul(across, across.type(i))])

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from metaopt.kernels import lstm, lstm_plain
-from metaopt.kernels.backend import backend
+from metaopt.kernels.backend import backend, cpu_kernel
 from metaopt.kernels.lstm import LSTMStack
 from metaopt.kernels.lstm_plain import StackShape
 
@@ -157,9 +157,27 @@ def test_gradients_across_windows_that_overwrite_their_states(device):
 
 
 @pytest.mark.parametrize(("steps", "coordinates"), [(1, 750), (3, 300), (45, 40)])
-def test_windows_shorter_and_longer_than_the_cpu_kernels_tape(steps, coordinates):
+@pytest.mark.parametrize("most_recorded", [0, lstm.MOST_RECORDED])
+def test_windows_shorter_and_longer_than_the_cpu_kernels_tape(monkeypatch, steps, coordinates, most_recorded):
+    monkeypatch.setattr(lstm, "MOST_RECORDED", most_recorded)
     problem = draw(SMALL, 1, coordinates, steps)
     assert_agree(gradients(*problem), gradients(*in_float64(*problem)))
+
+
+@pytest.mark.parametrize(("shape", "rows", "coordinates"), CASES, ids=str)
+@pytest.mark.parametrize("fitting", [0, 2, 5])
+def test_steps_keep_records_while_they_fit_and_the_rest_are_replayed(monkeypatch, shape, rows, coordinates, fitting):
+    stack, inputs, hidden = problem = draw(shape, rows, coordinates, steps=5)
+    size = cpu_kernel("lstm").record_size(shape, rows * coordinates)
+    monkeypatch.setattr(lstm, "FEWEST_RECORDS", 2)
+    monkeypatch.setattr(lstm, "MOST_RECORDED", max(fitting, 1) * size)
+    assert unroll(*problem)[1].grad_fn.window.recorded == fitting * size
+    assert_agree(gradients(*problem, overwrite=True), gradients(*in_float64(*problem)))
+    inputs[3].requires_grad_(), hidden.requires_grad_()
+    assert unroll(*problem)[1].grad_fn.window.recorded == fitting * size
+    assert_agree(gradients(*problem), gradients(*in_float64(*problem)))
+    stack.replay_share = 0.5
+    assert unroll(stack, inputs[:3], hidden)[1].grad_fn.window.recorded == 0
 
 
 def test_a_state_is_overwritten_only_on_request_and_never_where_a_replay_starts():
