@@ -2,14 +2,12 @@
 
 import ctypes
 import platform
-from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_INT = 2**31 - 1
 _LARGEST_KEPT = 2**27  # Small blocks would settle in the room of a larger one, and the next would need new room.
 
 
-@cache
 def keep_large_blocks() -> None:
     """Reuse freed blocks for the rest of the process. Does nothing without glibc.
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from metaopt.kernels import lstm_plain
-from metaopt.kernels.allocator import keep_large_blocks
 from metaopt.kernels.backend import cpu_kernel, fusing, trusted
 from metaopt.kernels.lstm_check import check
 from metaopt.kernels.lstm_plain import StackShape
+from metaopt.kernels.records import Records
 
 MOST_RECORDED = 80_000_000  # Numbers, over all steps that one backward pass can reach.
 FEWEST_RECORDS = 20  # Where fewer steps would fit, the time that they save is not worth the memory.
@@ -62,11 +62,11 @@ class LSTMStack(nn.Module):
             window
             and window.weights is weights
             and previous.position == len(window.inputs)
-            and window.record_size == size
+            and (window.records.size if window.records else 0) == size
             and not inputs.requires_grad
         ):
             return _Step.apply(window, overwrite, None, inputs, hidden)
-        window = _Window(kernel, weights, self.shape, self.replay_share, size, recorded)
+        window = _Window(kernel, weights, self.shape, self.replay_share, Records(size) if size else None, recorded)
         return _Step.apply(window, False, weights, inputs, hidden)
 
     def _record_size(self, kernel: ModuleType, inputs: Tensor, recorded: int) -> int:
@@ -102,21 +102,18 @@ class _Window:
     weights: Tensor
     shape: StackShape
     share: float
-    record_size: int
+    records: Records | None
     recorded: int  # Numbers, in this window and those that lead up to it.
-    records: list[Tensor] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)
     d_outputs: dict[int, Tensor] = field(default_factory=dict)
     d_hidden: Tensor | None = None
 
     def step(self, inputs: Tensor, hidden: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
         self.inputs.append(inputs.detach())
-        if not self.record_size:
+        if self.records is None:
             return self.kernel.step(self.weights, self.shape, inputs, hidden, overwrite)
-        keep_large_blocks()
-        self.records.append(inputs.new_empty(self.record_size))
-        self.recorded += self.record_size
-        return self.kernel.step(self.weights, self.shape, inputs, hidden, overwrite, self.records[-1])
+        self.recorded += self.records.size
+        return self.kernel.step(self.weights, self.shape, inputs, hidden, overwrite, self.records.add())
 
     def replay(self, hidden: Tensor, exact: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         first, d_hidden = self.inputs[0], self.d_hidden

@@ -180,6 +180,21 @@ def test_steps_keep_records_while_they_fit_and_the_rest_are_replayed(monkeypatch
     assert unroll(stack, inputs[:3], hidden)[1].grad_fn.window.recorded == 0
 
 
+def test_records_are_reused_only_once_their_graph_is_gone():
+    stack, inputs, hidden = draw(SMALL)
+    (expected,) = gradients(*in_float64(stack, inputs, hidden), lambda _, state: [state.sum()])
+
+    def places(state):
+        return {record.data_ptr() for record in state.grad_fn.window.records}
+
+    first, second = (unroll(stack, [sign * x for x in inputs], hidden)[1] for sign in (1, -1))
+    freed = places(second)
+    assert not freed & places(first)
+    del second
+    assert places(unroll(stack, [2 * x for x in inputs], hidden)[1]) == freed
+    assert_agree(torch.autograd.grad(first.sum(), stack.weights), [expected])
+
+
 def test_a_state_is_overwritten_only_on_request_and_never_where_a_replay_starts():
     stack, (x, *_), hidden = draw(SMALL)
     with torch.no_grad():
