@@ -94,10 +94,11 @@ def _job_rows(job: int, jobs: int, rows: int) -> tuple[int, int, int]:
     return job // jobs, part * rows // jobs, (part + 1) * rows // jobs
 
 
-@simd.compiled
-def _update_job(sources: Sources, old: Array, rates: Array, job: tuple[int, int, int], x: Array, sums: Array) -> None:
-    grad, moments = sources[1], sources[2]
-    (b, first, end), (_, rows, columns), mode = job, grad.shape, float_mode(FLUSHING)
+@simd.allocating
+def _update_job(sources: Sources, old: Array, rates: Array, job: int, jobs: int, all_sums: Array) -> None:
+    grad, moments, x, sums = sources[1], sources[2], simd.aligned((OF_WEIGHTS, LANES)), all_sums[job]
+    _, rows, columns = grad.shape
+    (b, first, end), mode = _job_rows(job, jobs, rows), float_mode(FLUSHING)
     for r in range(first, end):
         for c in range(0, columns, LANES):
             count = min(LANES, columns - c)
@@ -112,12 +113,11 @@ def _update_job(sources: Sources, old: Array, rates: Array, job: tuple[int, int,
     float_mode(mode)
 
 
-@simd.compiled
-def _outputs_job(
-    sources: Sources, biases: Sources, layers: Sources, job: tuple[int, int, int], scratch: Array, out: Array
-) -> None:
-    (b, first, end), (_, outputs, rows, columns) = job, out.shape
-    width, x, hidden, mode = layers[0].shape[1], scratch[0], scratch[1], float_mode(FLUSHING)
+@simd.allocating
+def _outputs_job(sources: Sources, biases: Sources, layers: Sources, job: int, jobs: int, out: Array) -> None:
+    (_, outputs, rows, columns), width = out.shape, layers[0].shape[1]
+    x, hidden = simd.aligned((OF_WEIGHTS + width, LANES)), simd.aligned((OF_WEIGHTS + width, LANES))
+    (b, first, end), mode = _job_rows(job, jobs, rows), float_mode(FLUSHING)
     for r in range(first, end):
         for c in range(0, columns, LANES):
             count = min(LANES, columns - c)
@@ -134,25 +134,7 @@ def _outputs_job(
     float_mode(mode)
 
 
-@parallel
-def _update(params: Array, grad: Array, moments: Array, unit: Array, by_row: Array, by_column: Array,
-            old: Array, rates: Array, jobs: int, sums: Array) -> None:  # fmt: skip
-    for job in prange(len(sums)):
-        sources, rows = (params, grad, moments, unit, by_row, by_column), _job_rows(np.intp(job), jobs, grad.shape[1])
-        _update_job(sources, old, rates, rows, simd.aligned((OF_WEIGHTS, LANES)), sums[job])
-
-
-@parallel
-def _outputs(params: Array, grad: Array, moments: Array, unit: Array, by_row: Array, by_column: Array,
-             row_bias: Array, column_bias: Array, first: Array, second: Array, head: Array,
-             jobs: int, out: Array) -> None:  # fmt: skip
-    for job in prange(len(grad) * jobs):
-        sources, rows = (params, grad, moments, unit, by_row, by_column), _job_rows(np.intp(job), jobs, grad.shape[1])
-        scratch = simd.aligned((2, OF_WEIGHTS + first.shape[1], LANES))
-        _outputs_job(sources, (row_bias, column_bias), (first, second, head), rows, scratch, out)
-
-
-@simd.cached
+@simd.allocating
 def _measure(grad: Array, lines: Array, rates: Array) -> tuple[Array, ...]:
     """As `features_plain.measure`."""
     count, rows, columns = grad.shape
@@ -185,7 +167,7 @@ def _measure(grad: Array, lines: Array, rates: Array) -> tuple[Array, ...]:
     return new, unit, by_row, by_column, recent
 
 
-@simd.cached
+@simd.allocating
 def _fold(sums: Array, by_row: Array, by_column: Array, recent: Array, first: Array, head: Array) -> tuple[Array, ...]:
     """The features' mean squares; then the first layer with their normalisers and its biases, and the head."""
     (count, width, _), rows, columns = first.shape, by_row.shape[2], by_column.shape[2]
@@ -215,18 +197,34 @@ def _fold(sums: Array, by_row: Array, by_column: Array, recent: Array, first: Ar
     return squares, biases[0], biases[1], scaled, gated
 
 
-def step(matrix: Matrix, network: Network, in_place: bool = False) -> Stepped:
-    """As `features.step`. All of it is compiled, since a small tensor's time would go to torch's calls."""
-    arrays = (np.ascontiguousarray(x.numpy(force=x.requires_grad)) for x in (*matrix, *network))
-    params, grad, old, lines, rates, first, second, head = arrays
+@parallel
+def _step(params: Array, grad: Array, old: Array, lines: Array, rates: Array, first: Array, second: Array, head: Array,
+          moments: Array, out: Array) -> tuple[Array, ...]:  # fmt: skip
+    """Waking threads would take a small matrix longer than its work."""
     count, rows, columns = grad.shape
     jobs = min(rows, -(-rows * columns // _WEIGHTS_A_JOB))  # For each matrix.
-    moments, sums = old if in_place else np.empty_like(old), np.zeros((count * jobs, OF_WEIGHTS, LANES), np.float32)
-    out = np.empty((count, head.shape[1], rows, columns), np.float32)
-    lines, unit, by_row, by_column, recent = _measure(grad, lines, rates)
-    sources = params, grad, moments, unit, by_row, by_column
+    alone, sums = count * jobs == 1, simd.aligned((count * jobs, OF_WEIGHTS, LANES))
+    new_lines, unit, by_row, by_column, recent = _measure(grad, lines, rates)
+    if alone:
+        _update_job((params, grad, moments, unit, by_row, by_column), old, rates, np.intp(0), jobs, sums)
+    else:
+        for job in prange(count * jobs):
+            _update_job((params, grad, moments, unit, by_row, by_column), old, rates, np.intp(job), jobs, sums)
+    squares, row_bias, column_bias, scaled, gated = _fold(sums, by_row, by_column, recent, first, head)
+    if alone:
+        sources = params, grad, moments, unit, by_row, by_column
+        _outputs_job(sources, (row_bias, column_bias), (scaled, second, gated), np.intp(0), jobs, out)
+    else:
+        for job in prange(count * jobs):
+            shared = params, grad, moments, unit, by_row, by_column
+            _outputs_job(shared, (row_bias, column_bias), (scaled, second, gated), np.intp(job), jobs, out)
+    return new_lines, squares, recent
+
+
+def step(matrix: Matrix, network: Network, in_place: bool = False) -> Stepped:
+    """As `features.step`. It is one compiled call, since a small tensor's time would go to torch's calls."""
+    _, grad, old, *_ = arrays = [x.contiguous().numpy(force=x.requires_grad) for x in (*matrix, *network)]
+    moments = old if in_place else np.empty_like(old)
+    out = np.empty((len(grad), network.head.shape[1], *grad.shape[1:]), np.float32)
     simd.threads()
-    _update(*sources, old, rates, jobs, sums)
-    squares, row_bias, column_bias, first, head = _fold(sums, by_row, by_column, recent, first, head)
-    _outputs(*sources, row_bias, column_bias, first, second, head, jobs, out)
-    return Stepped(*map(torch.from_numpy, (out, moments, lines, squares, recent)))
+    return Stepped(*map(torch.from_numpy, (out, moments, *_step(*arrays, moments, out))))

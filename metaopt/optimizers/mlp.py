@@ -73,6 +73,9 @@ class PerParameterMLP(Rule):
         self.rates: Tensor
         self.time_scales: Tensor
         self.flips: Tensor
+        self.output_scales: Tensor
+        scales = torch.tensor([[1.0], [1e-3]])[: len(head)]
+        self.register_buffer("output_scales", scales, persistent=False)
         flips = [-1.0 if feature in SIGNED else 1.0 for feature in range(OF_WEIGHTS + OF_LINES + 1)]
         self.register_buffer("flips", torch.tensor(flips), persistent=False)
         self.register_buffer("rates", 1 - torch.tensor(_DECAYS), persistent=False)
@@ -110,10 +113,11 @@ class PerParameterMLP(Rule):
         return kept[key]
 
     def _network(self, now: Now) -> Network:
-        first, second, head = (x.expand(len(now.params), -1, -1) for x in (self.first, self.second, self.head))
+        layers = self.first, self.second, self.head * self.output_scales
+        first, second, head = (x.expand(now.params.shape[0], -1, -1) for x in layers)
         if self.time:  # All weights share these features, so they only move the bias.
             first, of_time, bias = first.split([OF_WEIGHTS + OF_LINES, len(_TIME_SCALES), 1], 2)
-            times = ((now.t - 1) / self.time_scales - 1).tanh()
+            times = (now.before.step / self.time_scales - 1).tanh()
             first = torch.cat([first, torch.baddbmm(bias, of_time, times[:, :, None])], 2)
         return self._with_mirror(first, second, head) if self.mirrored else Network(first, second, head)
 
@@ -128,7 +132,7 @@ class PerParameterMLP(Rule):
     def _step(self, stepped: Stepped, rates: Tensor, is_vector: bool) -> Tensor:
         if self.output == "plain":
             d, a = stepped.outputs.unbind(1)
-            return d * (1e-3 * a).exp_()
+            return d * a.exp()
         d = stepped.outputs[:, 0]
         if self.output == "orthogonalised" and not is_vector:
             d = orthogonalise(d)
