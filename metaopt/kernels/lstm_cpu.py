@@ -1,6 +1,7 @@
 """The LSTM stack on a CPU: one fused step, and a backward pass over a whole window.
 
-Coordinates are independent, so threads take them a tile at a time. `lstm_tape` has a tile's arithmetic.
+Coordinates are independent, so threads take them a tile at a time. `lstm_tape` has a tile's arithmetic. Neither
+function here is called while autograd records.
 """
 
 from collections.abc import Sequence
@@ -128,7 +129,7 @@ def _replay(weights: Array, sizes: Sizes, addresses: Array, hidden: Array, d_las
 
 def _columns(hidden: Tensor) -> Array:
     """[rows, P, S] as [S, rows·P]. States made here are stored that way, so this copies nothing."""
-    return np.ascontiguousarray(hidden.numpy(force=True).reshape(-1, hidden.shape[2]).T)
+    return np.ascontiguousarray(hidden.numpy().reshape(-1, hidden.shape[2]).T)
 
 
 def _from_columns(columns: Array, like: Tensor) -> Tensor:
@@ -155,8 +156,8 @@ def step(
     old = _columns(hidden)
     new = old if overwrite or old.flags.owndata else np.empty_like(old)
     out = np.empty((shape.outputs, old.shape[1]), np.float32)
-    flat_inputs = np.ascontiguousarray(inputs.numpy(force=True)).reshape(shape.inputs, -1)
-    groups = np.ascontiguousarray(weights.numpy(force=True)).reshape(-1, weights.shape[-1])
+    flat_inputs = np.ascontiguousarray(inputs.numpy()).reshape(shape.inputs, -1)
+    groups = np.ascontiguousarray(weights.numpy()).reshape(-1, weights.shape[-1])
     _step(groups, tuple(shape), flat_inputs, old, out, new, 0 if record is None else record.data_ptr(), tallies())
     return torch.from_numpy(out.reshape(-1, *inputs.shape[1:])), _from_columns(new, hidden)
 
@@ -202,5 +203,5 @@ def replay(
     addresses = np.array([(x.data_ptr(), d.data_ptr(), 0) for x, d in steps], np.intp)
     addresses[: len(records), 2] = [record.data_ptr() for record in records]
     results = d_weights.numpy(), d_inputs.flatten(1).numpy(), d_state, taken
-    _replay(weights.numpy(force=True), tuple(shape), addresses, _columns(hidden), d_last, tiles, gains, *results)
+    _replay(weights.numpy(), tuple(shape), addresses, _columns(hidden), d_last, tiles, gains, *results)
     return d_weights.sum(0), d_inputs, None if d_hidden is None else _from_columns(d_state, hidden)

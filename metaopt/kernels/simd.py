@@ -27,6 +27,7 @@ FLUSHING = 0x9FC0
 
 _GAIN = 0.02736861338
 _ROUNDING = 1.5 * 2**23 + 127  # Adding it rounds a float32, and leaves a biased exponent in the lowest bits.
+_ROOT_HALF = 0x3F3504F3  # The bits of √½.
 
 Array = Any  # numba's arrays and vectors have no Python types.
 Vector = Any
@@ -152,6 +153,20 @@ def _into_exponent(_: Any, vector: Any) -> Any:
     words = ir.VectorType(_INT, vector.width)
     shift = words([23] * vector.width)
     return vector(vector), lambda _, b, s, a: b.bitcast(b.shl(b.bitcast(a[0], words), shift), a[0].type)
+
+
+@intrinsic
+def _mantissa_and_exponent(_: Any, vector: Any) -> Any:
+    """m and n such that a positive normal number is m·2ⁿ, with m between √½ and √2."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words = ir.VectorType(_INT, vector.width)
+        bits, shift = builder.bitcast(args[0], words), words([23] * vector.width)
+        n = builder.ashr(builder.sub(bits, words([_ROOT_HALF] * vector.width)), shift)
+        m = builder.bitcast(builder.sub(bits, builder.shl(n, shift)), args[0].type)
+        return context.make_tuple(builder, signature.return_type, [m, builder.sitofp(n, args[0].type)])
+
+    return types.UniTuple(vector, 2)(vector), emit
 
 
 @intrinsic
@@ -295,6 +310,16 @@ def exp(x: Vector) -> Vector:
     r = x - n * 0.693359375 + n * 2.12194440e-4  # ln 2, in two parts.
     series = (((((r * (1 / 720) + 1 / 120) * r + 1 / 24) * r + 1 / 6) * r + 0.5) * r + 1) * r + 1
     return series * _into_exponent(rounded)
+
+
+@inlined
+def log(x: Vector) -> Vector:
+    """For x from 1e-37 up, by the series of 2·atanh((m − 1)/(m + 1)). Its relative error is below 3e-7."""
+    m, n = _mantissa_and_exponent(x)
+    z = (m - 1) / (m + 1)
+    s = z * z
+    finite = ((((s * (2 / 9) + 2 / 7) * s + 2 / 5) * s + 2 / 3) * s + 2) * z + n * 0.69314718056
+    return if_greater(np.inf, x, finite, x)
 
 
 @numba.njit

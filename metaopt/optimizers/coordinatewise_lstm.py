@@ -1,14 +1,14 @@
 """The LSTM optimizer of Andrychowicz et al. 2016, and what its descendants share with it."""
 
 import math
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from metaopt.arguments import Count, NonNegative, Positive, Share, checked_fields
-from metaopt.kernels.backend import fusing_on_cpu
+from metaopt.kernels.backend import cpu_kernel, fusing_on_cpu
 from metaopt.kernels.lstm import LSTMStack
 from metaopt.kernels.lstm_plain import StackShape
 from metaopt.optimizees.layout import Layout
@@ -21,36 +21,13 @@ LogRange = Annotated[Positive, Field(le=80)]
 def log_and_sign(x: Tensor, p: float) -> Tensor:
     """(ln|x|/p, sign x), or (−1, e^p·x) where |x| < e^−p: numbers of any scale as two inputs of about unit size."""
     if not fusing_on_cpu(x):
-        return torch.stack(_features(x, p))
-    return _LogAndSign.apply(x, p) if x.requires_grad else _features_at_once(x, p)
+        return _log_and_sign(x, p)
+    kernel = cpu_kernel("log_sign")
+    return kernel.LogAndSign.apply(x, p, _log_and_sign) if x.requires_grad else kernel.log_and_sign(x, p)
 
 
-def _features(x: Tensor, p: float, size: Tensor | None = None, sign: Tensor | None = None) -> list[Tensor]:
-    size = torch.abs(x, out=size).clamp_(min=math.exp(-p)).log_().div_(p)
-    return [size, torch.mul(x, math.exp(p), out=sign).clamp_(-1, 1)]
-
-
-def _features_at_once(x: Tensor, p: float) -> Tensor:
-    """Temporaries would leave holes in the heap, between the inputs that a window keeps."""
-    both = x.new_empty(2, *x.shape)
-    _features(x, p, *both.unbind())
-    return both
-
-
-class _LogAndSign(torch.autograd.Function):
-    """Its derivative takes a third of autograd's passes."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, p: float) -> Tensor:
-        ctx.p = p
-        ctx.save_for_backward(x)
-        return _features_at_once(x, p)
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        (x,), (d_size, d_sign) = ctx.saved_tensors, cotangent.unbind()
-        small = x.abs() < math.exp(-ctx.p)
-        return torch.where(small, d_sign * math.exp(ctx.p), d_size / (x * ctx.p + small)), None
+def _log_and_sign(x: Tensor, p: float) -> Tensor:
+    return torch.stack([x.abs().clamp_(min=math.exp(-p)).log_().div_(p), (x * math.exp(p)).clamp_(-1, 1)])
 
 
 def preprocess(grad: Tensor, p: float | None) -> Tensor:

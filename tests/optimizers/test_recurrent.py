@@ -119,7 +119,16 @@ def test_the_preprocessings_own_derivatives_are_autograds(p):
     def derivatives(x):
         value = (log_and_sign(x.requires_grad_(), p) * torch.tensor([[2], [-3]])).sum()
         (first,) = torch.autograd.grad(value, x, create_graph=True)
-        return value, first, *torch.autograd.grad(first.sum(), x)
+        return value, first, *torch.autograd.grad(value, x, retain_graph=True), *torch.autograd.grad(first.sum(), x)
 
     x = torch.tensor([0, 1e-30, -1e-6, 4e-5, -5e-5, 0.2, -0.5, 7e3])
     torch.testing.assert_close(derivatives(x), derivatives(x.detach().double()), rtol=1e-5, atol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize("p", [1, 10.0, 80.0])
+def test_the_fused_preprocessing_agrees_with_float64_at_every_scale(p):
+    torch.manual_seed(0)
+    scales = torch.cat([torch.logspace(-44, 37, 4000), torch.tensor([0, 1, torch.inf, torch.nan])])
+    x = torch.stack([scales * torch.randn(4004), scales, 1 + 0.5 * torch.randn(4004)], 1).T
+    exact = log_and_sign(x.double(), p)
+    torch.testing.assert_close(log_and_sign(x, p).double(), exact, rtol=5e-7, atol=1e-40, equal_nan=True)
