@@ -161,7 +161,7 @@ def build_contestant(entry: str | Section, task: Task, start: Start) -> tuple[st
                 raise UserError(f"{name} holds a learner, which has no {min(arguments)}. List it by its name alone.")
             for key in arguments:
                 solver.rule.hyperparameter(key)
-            solver.rule = solver.rule.adjusted(**arguments)
+            solver.rule = solver.rule.adjusted(f"the list entry {name}", **arguments)
         return _labelled(section, label, arguments), solver, False
     if "." in name:
         kind = imported(name)

@@ -30,10 +30,10 @@ from metaopt.kernels.simd import (
 Operand = tuple[Array, int, int, int]
 Matrix = tuple[Array, int, int]  # An array, a start, and the distance between rows.
 # AVX-512 has 32 registers and AVX2 has 16. They must hold a block's sums, SUM_ROWS factors and one more.
-TALL, SUM_ROWS, SUM_COLUMNS = (8, 4, 6) if HALF == 16 else (5, 3, 4)
+TALL, SUM_ROWS, SUM_COLUMNS = (8, 4, 6) if HALF == 16 else (6, 3, 4)
 SUMS = -(-SUM_ROWS * SUM_COLUMNS // HALF) * HALF  # The room that a block of `add_lane_sums` takes.
 
-_BAND = 40  # A multiple of either TALL.
+_BAND = 48  # A multiple of either TALL.
 _REGISTER = ir.VectorType(ir.FloatType(), HALF)
 
 
@@ -129,7 +129,7 @@ def product(a: Operand, rows: int, depth: int, b: Operand, out: Operand, add: bo
     done = 0
     while done < rows:
         rest = rows - done
-        fours_fit = rest % 4 == 0 and rest % TALL != 0 and rest < 4 * TALL
+        fours_fit = rest == 8 and TALL < 8
         size = TALL if rest >= TALL and not fours_fit else 4 if rows - add * done >= 4 else 1
         top = min(done, rows - size)  # A last block that does not add may overlap the one before.
         left, result = (a[0], a[1] + top * a[2], a[2], a[3]), (out[0], out[1] + top * out[2], out[2], out[3])

@@ -48,7 +48,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         elif "betas" in group:
             raise UserError(f"{self.rule!r} has no 'betas'. Remove them from the parameter group.")
         named = _named_weights(group)
-        rule = self.rule.adjusted(**self._hyperparameters(group))
+        rule = self.rule.adjusted("a parameter group", **self._hyperparameters(group))
         rule.check_schedule(self.horizon)
         self.param_groups.append(group)
         self._bundles.append(list(bundles(named, rule.scope)))

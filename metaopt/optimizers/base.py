@@ -186,14 +186,15 @@ class Rule(nn.Module):
         view.__dict__.update(self.__dict__, **{"learn": learn} | values)
         return view
 
-    def adjusted(self, **values: Any) -> Self:
-        """As `replace`, for plain values, which must pass the constructor's checks."""
+    def adjusted(self, origin: str, /, **values: Any) -> Self:
+        """As `replace`, for plain values, which must pass the constructor's checks. An error names their `origin`."""
         for name, value in values.items():
             try:
                 if value is not getattr(self, name):
                     values[name] = pydantic.TypeAdapter(self.__dataclass_fields__[name].type).validate_python(value)
             except pydantic.ValidationError as error:
-                raise UserError(f"{self.name} cannot take {name}={value!r}. {error.errors()[0]['msg']}.") from None
+                wanted = error.errors()[0]["msg"].replace("Input", "It")
+                raise UserError(f"{self.name} cannot take {name}={value!r} from {origin}. {wanted}.") from None
         return self.replace(**values)
 
     def current(self) -> Self:

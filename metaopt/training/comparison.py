@@ -115,7 +115,7 @@ def _check_value(method: Method, name: str, value: float) -> None:
     if isinstance(method, Looped):
         method.optimizer([torch.nn.Parameter(torch.zeros(1, 1))], **{name: value})
     else:
-        method.rule.adjusted(**{name: value})
+        method.rule.adjusted("the values to tune over", **{name: value})
 
 
 def _png(pictures: torch.Tensor) -> str:

@@ -59,7 +59,9 @@ def test_compare_scores_all_on_the_same_problems(trained, quadratics, metaopt, r
 def test_an_entry_may_change_a_checkpoints_hyperparameters(trained, metaopt, result):
     line = f"compare checkpoint={trained} logger=none device=cpu run_dir=run"
     assert "Choose from: lr" in metaopt(line, f"optimizers=[{{name:{trained},width:3}}]", status=2).err
-    assert "cannot take lr=-1" in metaopt(line, f"optimizers=[{{name:{trained},lr:-1}}]", status=2).err
+    assert (
+        "cannot take lr=-1 from the list entry" in metaopt(line, f"optimizers=[{{name:{trained},lr:-1}}]", status=2).err
+    )
     metaopt(line, f"optimizers=[{{name:{trained},lr:0}},{{name:sgd,lr:0,label:still}}]")
     own, stopped, still = (x["final_loss"] for x in result(Path("run"))["scores"].values())
     assert own != stopped == still

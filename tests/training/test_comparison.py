@@ -202,7 +202,7 @@ def test_other_hyperparameters_reach_rules_and_torch_optimizers_alike(exam):
     ("solver", "others", "message"),
     [
         (Method(Adam()), {"momentum": [0.5]}, "No compared optimizer has 'momentum'"),
-        (Method(Adam()), {"beta1": [1.5]}, "adam cannot take beta1=1.5"),
+        (Method(Adam()), {"beta1": [1.5]}, "adam cannot take beta1=1.5 from the values to tune over"),
         (Method(Adam()), {"lr": [0.1]}, "Rates are always tuned"),
         (Looped(torch.optim.LBFGS), {"weight_decay": [0.1]}, "No compared optimizer has 'weight_decay'"),
         (Looped(torch.optim.SGD), {"momentum": [-1.0]}, "SGD cannot be built.*momentum"),
