@@ -24,7 +24,7 @@ from metaopt.kernels.simd import (
     store_some,
     tanh,
 )
-from metaopt.kernels.simd_blocks import SUM_COLUMNS, SUM_ROWS, SUMS, add_lane_sums, times_rows
+from metaopt.kernels.simd_blocks import SUM_COLUMNS, SUM_ROWS, SUMS, TALL, add_lane_sums, times_rows
 
 PAGES = 20  # The weights' gradient is summed over this many at once. More would not stay in the cache.
 _LINE = 16  # Numbers in a cache line.
@@ -141,20 +141,27 @@ def backward(weights: Array, sizes: Sizes, tape: Array, page: int, record: Array
               due: Array) -> None:  # fmt: skip
     """Takes the cotangents of all operands and cells, which fill `d_page`, one step back.
 
-    It also fills in the layers' outputs from the step's `record`, and fetches the one that is `due` next.
+    It also fills in the layers' outputs from the step's `record`, and fetches the one that is `due` next. A CPU
+    awaits only two dozen lines at once, so a few are asked for before each block of a product.
     """
-    inputs, width, layers, _ = sizes
+    (inputs, width, layers, _), fetched, lines = sizes, 0, record_rows(sizes) * LANES // _LINE
+    lines_a_row = -(-lines // (width * (2 * layers - 1)))
     for layer in range(layers, -1, -1):
         start, rows, columns, x = layer_of(sizes, layer)
         gates = gates_of(sizes, layer)
-        for unit in range(width if layer < layers else 0):
+        units = width if layer < layers else 0
+        for unit in range(units):
+            at = 5 * width * layer + unit
+            squashed = tanh(load(record, at + 4 * width))
+            store(d_page, gates + unit, squashed)  # These rows are spare.
+            _put_output(
+                tape, page, page + page_rows(sizes), x + columns + unit, width, load(record, at + 3 * width) * squashed
+            )
+        for unit in range(units):
             at, to, row = 5 * width * layer + unit, page + gates + unit, x + columns + unit
-            for line in range(0, 5 * LANES, _LINE):
-                prefetch(due, 5 * (width * layer + unit) * LANES + line)
             i, f = load(record, at), load(record, at + width)
             g, o, cell = load(record, at + 2 * width), load(record, at + 3 * width), load(record, at + 4 * width)
-            squashed = tanh(cell)
-            _put_output(tape, page, page + page_rows(sizes), row, width, o * squashed)
+            squashed = load(d_page, gates + unit)
             through_o = (load(d_page, row - width - 1) + load(d_page, row)) * o
             d_cell = load(d_page, gates + 4 * width + unit) + through_o * (1 - squashed * squashed)
             through_i = d_cell * i
@@ -163,9 +170,14 @@ def backward(weights: Array, sizes: Sizes, tape: Array, page: int, record: Array
             store(tape, to + 2 * width, through_i * (1 - g * g))
             store(tape, to + 3 * width, through_o * squashed * (1 - o))
             store(d_page, gates + 4 * width + unit, d_cell * f)
-        skipped = 0 if layer or to_inputs else inputs
-        transpose = weights, start + skipped, 1, columns
-        times_rows(transpose, columns - 1 - skipped, rows, tape, page + gates, d_page, x + skipped)
+        done = 0 if layer or to_inputs else inputs
+        while done < columns - 1:
+            block = columns - 1 - done if columns - 1 - done < 2 * TALL or not units else TALL
+            for line in range(fetched, min(fetched + block * lines_a_row, lines) if units else 0):
+                prefetch(due, line * _LINE)
+                fetched = line + 1
+            times_rows((weights, start + done, 1, columns), block, rows, tape, page + gates, d_page, x + done)
+            done += block
 
 
 @simd.allocating
