@@ -86,18 +86,18 @@ def store_at(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.void(array, types.intp, vector), emit
 
 
+def emit_prefetch(builder: Any, address: Any, nearest: bool) -> None:
+    """Into the nearest cache, or the second."""
+    for_reading, level, of_data = _INT(0), _INT(3 if nearest else 2), _INT(1)
+    _call(builder, "prefetch.p0", ir.VoidType(), address, for_reading, level, of_data)
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Asks for a cache line without waiting for it. It is only a hint, so the offset may lie outside the array."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, number = _address(context, builder, signature, args, _VectorType(HALF)), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
-        for_reading, to_level_two, of_data = number(0), number(2), number(1)
-        builder.call(
-            builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind),
-            [address, for_reading, to_level_two, of_data],
-        )
+        emit_prefetch(builder, _address(context, builder, signature, args, _VectorType(HALF)), nearest=False)
 
     return types.void(array, types.intp), emit
 

@@ -21,6 +21,7 @@ from metaopt.kernels.simd import (
     aligned,
     allocating,
     compiled,
+    emit_prefetch,
     first_number,
     inlined,
     load_some,
@@ -41,16 +42,25 @@ class Emitter:
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
 
-    def pointers(self, kind: Any, operand: Any) -> Callable[..., Any]:
-        """(i, k) → the address of element [i, k]."""
+    def pointers(self, kind: Any, operand: Any, held: int = 0) -> Callable[..., Any]:
+        """(i, k) → the address of element [i, k].
+
+        The first `held` rows keep a register each. Empty assembly hides their origin from LLVM, which would work them
+        out again for every k.
+        """
         context, builder = self.context, self.builder
         array, *numbers = cgutils.unpack_tuple(builder, operand)
         start, across, along = (context.cast(builder, x, t, types.intp) for x, t in zip(numbers, kind[1:], strict=True))
         first = builder.gep(first_number(context, builder, kind[0], array), [start])
 
+        def row(i: int) -> Any:
+            return builder.gep(first, [builder.mul(across, across.type(i))])
+
+        same = ir.FunctionType(first.type, [first.type])
+        rows = {i: builder.asm(same, "", "=r,0", [row(i)], side_effect=False) for i in range(held)}
+
         def pointer(i: int, k: Any) -> Any:
-            row = builder.gep(first, [builder.mul(across, across.type(i))])
-            return builder.gep(row, [builder.mul(along, k)])
+            return builder.gep(rows[i] if i in rows else row(i), [builder.mul(along, k)])
 
         return pointer
 
@@ -100,7 +110,8 @@ def _product_block(rows: int) -> Any:
     def block(_: Any, a: Any, b: Any, depth: Any, out: Any, add: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             code = Emitter(context, builder)
-            left, right, result = (code.pointers(signature.args[n], args[n]) for n in (0, 1, 3))
+            left = code.pointers(signature.args[0], args[0], held=rows)
+            right, result = (code.pointers(signature.args[n], args[n]) for n in (1, 3))
             sums = [code.sums(2) for _ in range(rows)]
             places = [(sums[i][half], result(i, args[2].type(half))) for i in range(rows) for half in range(2)]
             with builder.if_then(args[4]):
@@ -186,6 +197,8 @@ def add_lane_sums(_: Any, a: Any, b: Any, depth: Any, gap: Any, out: Any, at: An
         for half in args[3].type(0), args[3]:  # In one loop, LLVM would load both halves early and spill the sums.
             with cgutils.for_range(builder, args[2]) as loop:
                 factors = [code.load(builder.gep(left(i, loop.index), [half])) for i in range(SUM_ROWS)]
+                for i in range(SUM_ROWS if half is args[3] else 0):  # The next block's, as this one's are here by now.
+                    emit_prefetch(builder, left(SUM_ROWS + i, loop.index), nearest=True)
                 for j in range(SUM_COLUMNS):
                     x = code.load(builder.gep(right(j, loop.index), [half]))
                     for total, factor in zip(sums[j::SUM_COLUMNS], factors, strict=True):
