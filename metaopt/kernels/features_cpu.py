@@ -24,6 +24,7 @@ from metaopt.kernels.simd import (
     LANES,
     Array,
     at_least,
+    exp,
     float_mode,
     inlined,
     load,
@@ -115,7 +116,7 @@ def _update_job(sources: Sources, old: Array, rates: Array, job: int, jobs: int,
 
 @simd.allocating
 def _outputs_job(sources: Sources, biases: Sources, layers: Sources, job: int, jobs: int, out: Array) -> None:
-    (_, outputs, rows, columns), width = out.shape, layers[0].shape[1]
+    (_, rows, columns), width = out.shape, layers[0].shape[1]
     x, hidden = simd.aligned((OF_WEIGHTS + width, LANES)), simd.aligned((OF_WEIGHTS + width, LANES))
     (b, first, end), mode = _job_rows(job, jobs, rows), float_mode(FLUSHING)
     for r in range(first, end):
@@ -129,8 +130,8 @@ def _outputs_job(sources: Sources, biases: Sources, layers: Sources, job: int, j
             _add_layer(layers[0], b, OF_WEIGHTS, x, hidden)
             _next_layer(layers[1], b, hidden, x)
             _next_layer(layers[2], b, x, hidden)
-            for k in range(outputs):
-                store_some(out, ((b * outputs + k) * rows + r) * columns + c, count, load(hidden, k))
+            d = load(hidden, 0) * exp(load(hidden, 1)) if layers[2].shape[1] > 1 else load(hidden, 0)
+            store_some(out, (b * rows + r) * columns + c, count, d)
     float_mode(mode)
 
 
@@ -223,8 +224,7 @@ def _step(params: Array, grad: Array, old: Array, lines: Array, rates: Array, fi
 
 def step(matrix: Matrix, network: Network, in_place: bool = False) -> Stepped:
     """As `features.step`. It is one compiled call, since a small tensor's time would go to torch's calls."""
-    _, grad, old, *_ = arrays = [x.contiguous().numpy(force=x.requires_grad) for x in (*matrix, *network)]
-    moments = old if in_place else np.empty_like(old)
-    out = np.empty((len(grad), network.head.shape[1], *grad.shape[1:]), np.float32)
+    _, grad, old, *_ = arrays = [x.contiguous().numpy() for x in (*matrix, *network)]
+    out, moments = np.empty_like(grad), old if in_place else np.empty_like(old)
     simd.threads()
     return Stepped(*map(torch.from_numpy, (out, moments, *_step(*arrays, moments, out))))

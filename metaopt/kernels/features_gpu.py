@@ -98,10 +98,12 @@ def outputs_kernel(
             x += tl.load(first + line * _FEATURES + k) * features[k]
         hidden += tl.load(second + unit, upper < width, 0.0) * tl.where(x < 0, 0.0, x)[None, :]
     hidden = tl.where(hidden < 0, 0.0, hidden)
+    result = tl.zeros((BLOCK,), tl.float32)
     for k in tl.static_range(outputs):
         weights = head + (b * outputs + k) * (width + 1)
         total = tl.sum(tl.load(weights + upper, upper < width, 0.0) * hidden, 0) + tl.load(weights + width)
-        tl.store(out + (b * outputs + k) * size + at, total, real)
+        result = total if k == 0 else result * tl.exp(total)
+    tl.store(out + b * size + at, result, real)
 
 
 def _blocks(grad: Tensor) -> int:
@@ -116,7 +118,7 @@ def _launch(kernel: Any, tensors: Sources, *constants: int) -> None:
 
 def step(matrix: Matrix, network: Network, in_place: bool = False) -> Stepped:
     """As `features.step`."""
-    lines, (count, *shape), width = measure(matrix), matrix.grad.shape, network.first.shape[1]
+    lines, count, width = measure(matrix), len(matrix.grad), network.first.shape[1]
     params, grad, old, rates = (x.contiguous() for x in (*matrix[:3], matrix.rates[:, :4]))
     moments, sums = old if in_place else torch.empty_like(old), old.new_empty(count, _blocks(grad), OF_WEIGHTS)
     sources = params, grad, moments, lines.unit, lines.by_row, lines.by_column
@@ -127,6 +129,8 @@ def step(matrix: Matrix, network: Network, in_place: bool = False) -> Stepped:
     first, from_row, from_column = first.split([OF_WEIGHTS, OF_LINES // 2, OF_LINES // 2], 2)
     biases = torch.baddbmm(bias, from_row, lines.by_row), torch.bmm(from_column, lines.by_column)
     layers = (x.contiguous() for x in (first, network.second, network.head * lines.moving))
-    out = grad.new_empty(count, network.head.shape[1], *shape)
-    _launch(outputs_kernel, (*sources, *biases, *layers, out), width, triton.next_power_of_2(width), out.shape[1])
+    out = torch.empty_like(grad)
+    _launch(
+        outputs_kernel, (*sources, *biases, *layers, out), width, triton.next_power_of_2(width), network.head.shape[1]
+    )
     return Stepped(out, moments, lines.new, squares, lines.recent)

@@ -49,7 +49,7 @@ class Lines(NamedTuple):
 
 
 class Stepped(NamedTuple):
-    outputs: Tensor  # [B, outputs, R, C]. They are 0 unless the matrix is `moving`.
+    outputs: Tensor  # [B, R, C]: the network's d, or d·exp(a) if it has two. They are 0 unless the matrix is `moving`.
     moments: Tensor
     lines: Tensor
     mean_squares: Tensor  # [B, OF_WEIGHTS]: of those features, before they are normalised.
@@ -84,5 +84,5 @@ def step(matrix: Matrix, network: Network) -> Stepped:
     for layer in network:
         x = torch.baddbmm(layer[:, :, -1:], layer[:, :, :-1], x)
         x = x * lines.moving if layer is network.head else x.relu()
-    outputs = x.unflatten(2, matrix.grad.shape[1:])
+    outputs = (x[:, 0] * x[:, 1].exp() if x.shape[1] > 1 else x[:, 0]).view(matrix.grad.shape)
     return Stepped(outputs, moments, lines.new, mean_squares[:, :OF_WEIGHTS], lines.recent)

@@ -130,10 +130,9 @@ class PerParameterMLP(Rule):
         return Network(torch.cat([first, first * self.flips], 1), second, head)
 
     def _step(self, stepped: Stepped, rates: Tensor, is_vector: bool) -> Tensor:
+        d = stepped.outputs
         if self.output == "plain":
-            d, a = stepped.outputs.unbind(1)
-            return d * a.exp()
-        d = stepped.outputs[:, 0]
+            return d
         if self.output == "orthogonalised" and not is_vector:
             d = orthogonalise(d)
         size = self._size(stepped, rates, is_vector) * math.sqrt(d.shape[1])
@@ -141,7 +140,7 @@ class PerParameterMLP(Rule):
 
     def _size(self, stepped: Stepped, rates: Tensor, is_vector: bool) -> Tensor:
         """s, as [rows, 1, 1]. Gradients that are pure noise leave a momentum with rate/2 of their mean square."""
-        rows, columns = stepped.outputs.shape[2:]
+        rows, columns = stepped.outputs.shape[1:]
         momenta, weights = stepped.mean_squares[:, MOMENTUM : MOMENTUM + 2], stepped.mean_squares[:, WEIGHT]
         drift = _contrast(momenta, stepped.recent * rates[:, :2] / 2 + STILL)
         weight = _contrast(weights, 1.0 if is_vector else 1 / columns)
