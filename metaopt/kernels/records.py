@@ -21,9 +21,9 @@ class Records(list[Tensor]):
         self.size, self._spare = size, _spare(size)
 
     def add(self) -> Tensor:
-        if self._spare:
+        try:
             self.append(self._spare.pop())
-        else:
+        except IndexError:
             block = np.empty(self.size + _LINE, np.float32)  # Unlike torch, numpy asks for huge pages.
             self.append(torch.from_numpy(block[-(block.ctypes.data // 4) % _LINE :]))
         return self[-1]

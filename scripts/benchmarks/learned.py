@@ -85,7 +85,7 @@ def _meta_updates() -> Iterator[Race]:
         yield MetaUpdate(WIDTHS[size], rnnprop=True).race(f"rnnprop/{size}")
     yield MetaUpdate(WIDTHS["small"], 8, evolution=True).race("pes/small", "8 pairs")
     yield MetaUpdate(WIDTHS["usual"], 2, evolution=True).race("pes/usual", "2 pairs")
-    # Every layer's products: once going forward, once in the replay, and twice going back. The MLP's, both ways.
+    # Every layer's products in a replayed window: twice going forward, and twice going back. The MLP's, both ways.
     multiply_adds = UNROLL * (15_910 * 4 * (80 * 22 + 80 * 40 + 20) + 128 * (2 * 784 * 20 + 3 * 20 * 10))
     limit = {"its products at the cores' peak": partial(at_peak, multiply_adds)}
     yield replace(MetaUpdate().race("limit/mnist"), peers=limit, target=speed_up(1 / 1.3, "within 1.3x"))
