@@ -58,7 +58,7 @@ def _step_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], kept: i
         copy(inputs, zero, sizes[0], span, tape, zero, inward)
         copy_state(old, sizes, span, tape, zero, inward)
         record = _record_at(kept, tile, sizes, tape, zero)
-        forward(weights[group], sizes, tape, zero, zero, record, (old, new, new, span[0]))
+        forward(weights[group], sizes, tape, zero, zero, record, ((old, new), span[0] + LANES))
         times_rows((weights[group], start, depth, 1), rows, depth, tape, x, tape, head)
         tile = next_job(taken, thread, tiles)  # It waits for all earlier stores, so it comes before the slow ones.
         copy_state(new, sizes, span, tape, zero, outward)
@@ -87,8 +87,15 @@ def _replay_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], part:
             copy(carray(floats_at(addresses[t, 0]), (inputs, count)), zero, inputs, span, tape, page, inward)
             copy(carray(floats_at(addresses[t, 1]), (outputs, count)), zero, outputs, span, tape, page + head, inward)
             if not addresses[t, 2]:
-                soon = hidden, d_last, d_hidden, span[0] if t == steps - 1 and len(d_last) else np.intp(-1)
-                forward(weights, sizes, tape, page, page + size, _record_at(zero, zero, sizes, tape, page), soon)
+                forward(
+                    weights,
+                    sizes,
+                    tape,
+                    page,
+                    page + size,
+                    _record_at(zero, zero, sizes, tape, page),
+                    ((hidden, hidden), np.intp(-1)),
+                )
             for row in range(page + head, page + size):
                 store(tape, row, gains[index] * load(tape, row))
         copy_state(d_last, sizes, span if len(d_last) else (zero, zero), d_page, zero, inward)
@@ -96,7 +103,8 @@ def _replay_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], part:
             page = top + t * size
             record = _record_at(addresses[t, 2], tiles[index], sizes, tape, page)
             due = _record_at(addresses[t - 1, 2], tiles[index] + (t == 0), sizes, tape, page)
-            backward(weights, sizes, tape, page, record, d_page, t == 0, due)
+            soon = (hidden, d_last, d_hidden), span[0] + LANES if t == 0 and len(d_last) else -1
+            backward(weights, sizes, tape, page, record, d_page, t == 0, due, soon)
         if len(d_hidden):
             copy(d_inputs, zero, inputs, span, d_page, zero, outward)
             copy_state(d_hidden, sizes, span, d_page, zero, outward)

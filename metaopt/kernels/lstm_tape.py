@@ -30,7 +30,7 @@ PAGES = 20  # The weights' gradient is summed over this many at once. More would
 _LINE = 16  # Numbers in a cache line.
 Sizes = tuple[int, int, int, int]  # A StackShape as a plain tuple, which numba dispatches on far faster.
 Span = tuple[int, int]  # A tile's first column, and how many of its lanes are in use.
-Soon = tuple[Array, Array, Array, int]  # A state whose next tile is due, two whose present tile is, its column or -1.
+Soon = tuple[tuple[Array, ...], int]  # States that are needed soon, and the first column of that tile, or -1.
 
 
 @inlined
@@ -95,26 +95,30 @@ def copy_state(state: Array, sizes: Sizes, span: Span, tape: Array, page: int, o
         copy(state, (2 * layer + 1) * width, width, span, tape, page + gates_of(sizes, layer) + 4 * width, out)
 
 
+@inlined
+def _fetch(soon: Soon, row: int) -> None:
+    """A state has more rows than a CPU's own prefetcher can follow."""
+    states, first = soon
+    if first >= 0:
+        for state in states:
+            for end in range(_LINE - 1, LANES, _LINE):
+                prefetch(state, row * state.shape[1] + first + end)
+
+
 @compiled
 def forward(weights: Array, sizes: Sizes, tape: Array, page: int, after: int, record: Array, soon: Soon) -> None:
     """Takes a step, fills in its `record`, and puts the new state on the page `after`, which may be the same.
 
-    Each loop has one nonlinearity, since the constants of two would not fit in 16 registers. A state has more rows than
-    a CPU's own prefetcher can follow, so those needed `soon` are fetched here.
+    Each loop has one nonlinearity, since the constants of two would not fit in 16 registers.
     """
-    (_, width, layers, _), (old, new, other, column) = sizes, soon
+    _, width, layers, _ = sizes
     for layer in range(layers):
         start, rows, columns, x = layer_of(sizes, layer)
         gates, cells = 5 * width * layer, gates_of(sizes, layer) + 4 * width
         times_rows((weights, start, columns, 1), rows, columns, tape, page + x, record, gates)
         for row in range(2 * width):
             store(record, gates + row, sigmoid(load(record, gates + row)))
-            if column >= 0:
-                line = (2 * layer * width + row) * old.shape[1] + column
-                for end in HALF - 1, LANES - 1:
-                    prefetch(old, line + end + LANES)
-                    prefetch(new, line + end)
-                    prefetch(other, line + end)
+            _fetch(soon, 2 * layer * width + row)
         for at in range(gates + 3 * width, gates + 4 * width):
             store(record, at, sigmoid(load(record, at)))
         for unit in range(width):
@@ -138,14 +142,14 @@ def _put_output(tape: Array, page: int, after: int, row: int, width: int, h: Vec
 
 @compiled
 def backward(weights: Array, sizes: Sizes, tape: Array, page: int, record: Array, d_page: Array, to_inputs: bool,
-              due: Array) -> None:  # fmt: skip
+              due: Array, soon: Soon) -> None:  # fmt: skip
     """Takes the cotangents of all operands and cells, which fill `d_page`, one step back.
 
     It also fills in the layers' outputs from the step's `record`, and fetches the one that is `due` next. A CPU
     awaits only two dozen lines at once, so a few are asked for before each block of a product.
     """
-    (inputs, width, layers, _), fetched, lines = sizes, 0, record_rows(sizes) * LANES // _LINE
-    lines_a_row = -(-lines // (width * (2 * layers - 1)))
+    (inputs, width, layers, _), lines = sizes, record_rows(sizes) * LANES // _LINE
+    passed, total = 0, width * (2 * layers - 1)  # Rows of the layers' products.
     for layer in range(layers, -1, -1):
         start, rows, columns, x = layer_of(sizes, layer)
         gates = gates_of(sizes, layer)
@@ -173,9 +177,11 @@ def backward(weights: Array, sizes: Sizes, tape: Array, page: int, record: Array
         done = 0 if layer or to_inputs else inputs
         while done < columns - 1:
             block = columns - 1 - done if columns - 1 - done < 2 * TALL or not units else TALL
-            for line in range(fetched, min(fetched + block * lines_a_row, lines) if units else 0):
+            before, passed = passed, min(passed + block, total) if units else passed
+            for line in range(before * lines // total, passed * lines // total):
                 prefetch(due, line * _LINE)
-                fetched = line + 1
+            for row in range(before * 2 * layers * width // total, passed * 2 * layers * width // total):
+                _fetch(soon, row)
             times_rows((weights, start + done, 1, columns), block, rows, tape, page + gates, d_page, x + done)
             done += block
 

@@ -42,27 +42,22 @@ class Emitter:
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
 
-    def pointers(self, kind: Any, operand: Any, held: int = 0) -> Callable[..., Any]:
-        """(i, k) → the address of element [i, k].
-
-        The first `held` rows keep a register each. Empty assembly hides their origin from LLVM, which would work them
-        out again for every k.
-        """
+    def pointers(self, kind: Any, operand: Any) -> Callable[..., Any]:
+        """(i, k) → the address of element [i, k]."""
         context, builder = self.context, self.builder
         array, *numbers = cgutils.unpack_tuple(builder, operand)
         start, across, along = (context.cast(builder, x, t, types.intp) for x, t in zip(numbers, kind[1:], strict=True))
         first = builder.gep(first_number(context, builder, kind[0], array), [start])
 
-        def row(i: int) -> Any:
-            return builder.gep(first, [builder.mul(across, across.type(i))])
-
-        same = ir.FunctionType(first.type, [first.type])
-        rows = {i: builder.asm(same, "", "=r,0", [row(i)], side_effect=False) for i in range(held)}
-
         def pointer(i: int, k: Any) -> Any:
-            return builder.gep(rows[i] if i in rows else row(i), [builder.mul(along, k)])
+            row = builder.gep(first, [builder.mul(across, across.type(i))])
+            return builder.gep(row, [builder.mul(along, k)])
 
         return pointer
+
+    def held(self, pointer: Any) -> Any:
+        """Keeps it in a register. Empty assembly hides its origin from LLVM, which would work it out in every round."""
+        return self.builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
     def load(self, pointer: Any) -> Any:
         return self.builder.load(self.builder.bitcast(pointer, _REGISTER.as_pointer()), align=4)
@@ -110,19 +105,28 @@ def _product_block(rows: int) -> Any:
     def block(_: Any, a: Any, b: Any, depth: Any, out: Any, add: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             code = Emitter(context, builder)
-            left = code.pointers(signature.args[0], args[0], held=rows)
-            right, result = (code.pointers(signature.args[n], args[n]) for n in (1, 3))
+            left, right, result = (code.pointers(signature.args[n], args[n]) for n in (0, 1, 3))
             sums = [code.sums(2) for _ in range(rows)]
             places = [(sums[i][half], result(i, args[2].type(half))) for i in range(rows) for half in range(2)]
             with builder.if_then(args[4]):
                 for total, place in places:
                     builder.store(code.load(place), total)
-            with cgutils.for_range(builder, args[2]) as loop:
-                halves = [code.load(right(half, loop.index)) for half in range(2)]
-                for i in range(rows):
-                    factor = code.broadcast(left(i, loop.index))
-                    for total, half in zip(sums[i], halves, strict=True):
-                        code.multiply_add(total, factor, half)
+
+            def add_products(factor_at: Callable[..., Any]) -> None:
+                with cgutils.for_range(builder, args[2]) as loop:
+                    halves = [code.load(right(half, loop.index)) for half in range(2)]
+                    for i in range(rows):
+                        factor = code.broadcast(factor_at(i, loop.index))
+                        for total, half in zip(sums[i], halves, strict=True):
+                            code.multiply_add(total, factor, half)
+
+            along = builder.extract_value(args[0], 3)
+            with builder.if_else(builder.icmp_signed("==", along, along.type(1))) as (row_major, otherwise):
+                with row_major:
+                    starts = [code.held(left(i, args[2].type(0))) for i in range(rows)]
+                    add_products(lambda i, k: builder.gep(starts[i], [k]))
+                with otherwise:
+                    add_products(left)
             for total, place in places:
                 code.store(place, builder.load(total))
 
