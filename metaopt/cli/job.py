@@ -18,6 +18,7 @@ from metaopt.cli import run_folder
 from metaopt.cli.building import Section, build_device, build_task, checking
 from metaopt.cli.commands import COMMANDS, Command
 from metaopt.cli.composing import CHOICES, CommandLine, prepare
+from metaopt.cli.painter import draw
 from metaopt.cli.probe import Probe
 from metaopt.cli.settings import General, WandbSettings
 from metaopt.cli.stored import STORED
@@ -169,12 +170,6 @@ class _Job:
             if result["scores"]:
                 print_scores(result["scores"])
             print(f"Results: {self.folder}")
-
-
-def draw(folder: Path) -> list[Path]:
-    from metaopt.reporting import plots  # matplotlib would delay the first step.
-
-    return plots.draw(folder)
 
 
 def _named(device: torch.device) -> str:

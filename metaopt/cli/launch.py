@@ -6,6 +6,7 @@ import os
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -19,10 +20,13 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from metaopt.cli import painter
 from metaopt.cli.composing import CommandLine, explained, prepare, quoted
 from metaopt.cli.stored import with_stored
 from metaopt.cli.sweeps import batches, conclude, sweep_folder, sweeping
 from metaopt.interrupts import terminating_gently
+
+_JOB = "metaopt.cli.job"
 
 
 def launch(command: str, arguments: list[str]) -> int:
@@ -60,7 +64,8 @@ def _run(line: CommandLine) -> list[str]:
         def job(config: DictConfig) -> float:
             """Returns the validation score, which sweepers minimise."""
             try:
-                result = _job_module().run_job(line, config)
+                with nullcontext() if _JOB in sys.modules or line.multirun else painter.helper():
+                    result = _job_module().run_job(line, config)
             except Exception as error:
                 if line.multirun:
                     raise
@@ -78,14 +83,14 @@ def _run(line: CommandLine) -> list[str]:
 
 def _job_module() -> ModuleType:
     """Imports torch and the library. Garbage collection would only walk their objects, again and again."""
-    if (name := "metaopt.cli.job") not in sys.modules:
+    if _JOB not in sys.modules:
         gc.disable()
         try:
-            import_module(name)
+            import_module(_JOB)
         finally:
             gc.freeze()
             gc.enable()
-    return import_module(name)
+    return import_module(_JOB)
 
 
 def _under_hydra(line: CommandLine, job: Callable[[DictConfig], Any]) -> None:

@@ -1,6 +1,5 @@
 """The loss ‖Wθ − y‖² and its gradient in one call. At small dimensions a library's products are all overhead."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ def _combine(total: Vector, factors: Array, matrix: Array, first: int) -> Vector
     return total
 
 
-@numba.njit(error_model="numpy", cache=True)
+@simd.cached
 def _rows(matrices: Array, targets: Array, params: Array, losses: Array, grads: Array) -> None:
     n, sharing = params.shape[1], len(params) // len(matrices)
     if matrices.shape[1:] != (n, n) or targets.size * n != matrices.size or len(params) % len(matrices):

@@ -18,6 +18,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
+from metaopt.kernels import caching
+
 _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 HALF = 16 if "+avx512f" in _FEATURES else 8
 LANES = 2 * HALF  # Two registers a vector: four sums then hide the latency of both multiply-add units.
@@ -36,8 +38,7 @@ inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
 compiled = numba.njit(error_model="numpy", _nrt=False)
 in_any_order = numba.njit(error_model="numpy", _nrt=False, fastmath={"reassoc"})  # So a sum is taken in vectors.
 allocating = numba.njit(error_model="numpy")
-cached = numba.njit(error_model="numpy", cache=True)
-parallel = numba.njit(error_model="numpy", parallel=True, cache=True)
+cached, parallel = caching.cached, functools.partial(caching.cached, parallel=True)
 
 
 class _VectorType(types.Type):
