@@ -34,6 +34,6 @@ class _Cache(FunctionCache):
 
 def cached(function: Callable[..., Any], parallel: bool = False) -> Any:
     """Compiles a function that Python calls."""
-    kernel: Any = numba.njit(error_model="numpy", parallel=parallel)(function)
+    kernel: Any = numba.njit(error_model="numpy", parallel=parallel, no_cfunc_wrapper=True)(function)
     kernel._cache = _Cache(function)
     return kernel

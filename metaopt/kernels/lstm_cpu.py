@@ -66,50 +66,61 @@ def _step_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], kept: i
     float_mode(mode)
 
 
+@simd.pasted
+def _rows_at(address: int, rows: int, count: int) -> Array:
+    return carray(floats_at(address), (rows, count))
+
+
+@simd.compiled
+def _steps_that_count(addresses: Array, outputs: int, count: int, first: int) -> int:
+    """Up to the last with a cotangent in this tile. A dead unit has none, and nor has a pixel that stays blank."""
+    for steps in range(len(addresses), 0, -1):
+        d_outputs = floats_at(addresses[steps - 1, 1])
+        for row in range(outputs):
+            for column in range(first, min(first + LANES, count)):
+                if d_outputs[row * count + column] != 0:
+                    return steps
+    return 0
+
+
 @simd.allocating
 def _replay_tiles(weights: Array, sizes: Sizes, arrays: tuple[Array, ...], part: int) -> None:
     """A part of the tiles has its own row of `d_weights`, so the sum is the same whichever thread takes it."""
     addresses, hidden, d_last, tiles, gains, d_weights, d_inputs, d_hidden = arrays
     inputs, _, layers, outputs = sizes
-    steps, size, count, head = len(addresses), page_rows(sizes), hidden.shape[1], gates_of(sizes, layers)
-    first, end = part * len(tiles) // len(d_weights), (part + 1) * len(tiles) // len(d_weights)
-    together = max(1, min(PAGES // steps, end - first))  # Short windows share the tape.
-    tape, d_page = blank_tape(sizes, together * steps + 1), blank_tape(sizes, np.intp(1))
-    sums, zero, inward, outward = blank_sums(sizes), np.intp(0), np.bool_(False), np.bool_(True)
-    mode = float_mode(FLUSHING)
-    for index in range(first, end):
-        span = tiles[index] * LANES, count - tiles[index] * LANES
-        pages = ((index - first) % together + 1) * steps
-        top = (pages - steps) * size
-        copy_state(hidden, sizes, span, tape, top, inward)
+    size, count, head, room = page_rows(sizes), hidden.shape[1], gates_of(sizes, layers), max(PAGES, len(addresses))
+    tape, d_page, sums = blank_tape(sizes, room + 1), blank_tape(sizes, np.intp(1)), blank_sums(sizes)
+    zero, inward, outward = np.intp(0), np.bool_(False), np.bool_(True)
+    pages, mode = zero, float_mode(FLUSHING)
+    for index in range(part * len(tiles) // len(d_weights), (part + 1) * len(tiles) // len(d_weights)):
+        first = tiles[index] * LANES
+        span = first, count - first
+        steps = len(addresses) if len(d_last) else _steps_that_count(addresses, outputs, count, first)
+        if pages + steps > room:  # Short windows share the tape.
+            add_gradient(sizes, tape, pages, sums)
+            pages = zero
+        copy_state(hidden, sizes, span, tape, pages * size, inward)
         for t in range(steps):
-            page = top + t * size
-            copy(carray(floats_at(addresses[t, 0]), (inputs, count)), zero, inputs, span, tape, page, inward)
-            copy(carray(floats_at(addresses[t, 1]), (outputs, count)), zero, outputs, span, tape, page + head, inward)
+            page = (pages + t) * size
+            copy(_rows_at(addresses[t, 0], inputs, count), zero, inputs, span, tape, page, inward)
+            copy(_rows_at(addresses[t, 1], outputs, count), zero, outputs, span, tape, page + head, inward)
             if not addresses[t, 2]:
-                forward(
-                    weights,
-                    sizes,
-                    tape,
-                    page,
-                    page + size,
-                    _record_at(zero, zero, sizes, tape, page),
-                    ((hidden, hidden), np.intp(-1)),
-                )
+                record = _record_at(zero, zero, sizes, tape, page)
+                forward(weights, sizes, tape, page, page + size, record, ((hidden, hidden), np.intp(-1)))
             for row in range(page + head, page + size):
                 store(tape, row, gains[index] * load(tape, row))
         copy_state(d_last, sizes, span if len(d_last) else (zero, zero), d_page, zero, inward)
         for t in range(steps - 1, -1, -1):
-            page = top + t * size
+            page = (pages + t) * size
             record = _record_at(addresses[t, 2], tiles[index], sizes, tape, page)
             due = _record_at(addresses[t - 1, 2], tiles[index] + (t == 0), sizes, tape, page)
-            soon = (hidden, d_last, d_hidden), span[0] + LANES if t == 0 and len(d_last) else -1
+            soon = (hidden, d_last, d_hidden), first + LANES if t == 0 and len(d_last) else -1
             backward(weights, sizes, tape, page, record, d_page, t == 0, due, soon)
         if len(d_hidden):
             copy(d_inputs, zero, inputs, span, d_page, zero, outward)
             copy_state(d_hidden, sizes, span, d_page, zero, outward)
-        if pages == together * steps or index == end - 1:
-            add_gradient(sizes, tape, pages, sums)
+        pages += steps
+    add_gradient(sizes, tape, pages, sums)
     float_mode(mode)
     unpack(sizes, sums, d_weights[part])
 

@@ -34,10 +34,12 @@ _ROOT_HALF = 0x3F3504F3  # The bits of √½.
 Array = Any  # numba's arrays and vectors have no Python types.
 Vector = Any
 
-inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
-compiled = numba.njit(error_model="numpy", _nrt=False)
-in_any_order = numba.njit(error_model="numpy", _nrt=False, fastmath={"reassoc"})  # So a sum is taken in vectors.
-allocating = numba.njit(error_model="numpy")
+# Only kernels call these. A wrapper for Python would be a second copy to compile.
+_inner = functools.partial(numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+allocating, compiled = _inner(), _inner(_nrt=False)
+inlined = _inner(_nrt=False, forceinline=True)
+pasted = _inner(_nrt=False, inline="always")  # Into its caller's source, so that what it calls is compiled once less.
+in_any_order = _inner(_nrt=False, fastmath={"reassoc"})  # So a sum is taken in vectors.
 cached, parallel = caching.cached, functools.partial(caching.cached, parallel=True)
 
 
@@ -323,7 +325,7 @@ def log(x: Vector) -> Vector:
     return if_greater(np.inf, x, finite, x)
 
 
-@numba.njit
+@allocating
 def unset(shape: tuple[int, ...]) -> Array:
     """Room that begins on a cache line, so that no vector straddles two."""
     size = 1
@@ -334,7 +336,7 @@ def unset(shape: tuple[int, ...]) -> Array:
     return memory[skip : skip + size].reshape(shape)
 
 
-@numba.njit
+@allocating
 def aligned(shape: tuple[int, ...]) -> Array:
     """Zeros that begin on a cache line."""
     zeros = unset(shape)

@@ -25,6 +25,7 @@ from metaopt.kernels.simd import (
     first_number,
     inlined,
     load_some,
+    pasted,
     store_some,
 )
 
@@ -42,12 +43,17 @@ class Emitter:
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
 
-    def pointers(self, kind: Any, operand: Any) -> Callable[..., Any]:
-        """(i, k) → the address of element [i, k]."""
+    def fields(self, kind: Any, operand: Any) -> list[Any]:
+        """A pointer to its array, then its numbers."""
         context, builder = self.context, self.builder
         array, *numbers = cgutils.unpack_tuple(builder, operand)
-        start, across, along = (context.cast(builder, x, t, types.intp) for x, t in zip(numbers, kind[1:], strict=True))
-        first = builder.gep(first_number(context, builder, kind[0], array), [start])
+        numbers = [context.cast(builder, x, t, types.intp) for x, t in zip(numbers, kind[1:], strict=True)]
+        return [first_number(context, builder, kind[0], array), *numbers]
+
+    def pointers(self, kind: Any, operand: Any) -> Callable[..., Any]:
+        """(i, k) → the address of element [i, k]."""
+        builder, (array, start, across, along) = self.builder, self.fields(kind, operand)
+        first = builder.gep(array, [start])
 
         def pointer(i: int, k: Any) -> Any:
             row = builder.gep(first, [builder.mul(across, across.type(i))])
@@ -157,9 +163,22 @@ def product(a: Operand, rows: int, depth: int, b: Operand, out: Operand, add: bo
         done += size
 
 
-@compiled
+@intrinsic
+def _bare(_: Any, operand: Any) -> Any:
+    """With a pointer for its array. numba would compile a function anew for each kind of array, and each constant."""
+    kind = types.Tuple([types.CPointer(types.float32), *[types.intp] * (len(operand) - 1)])
+    return kind(operand), lambda c, b, _, a: c.make_tuple(b, kind, Emitter(c, b).fields(operand, a[0]))
+
+
+@pasted
 def multiply(a: Operand, rows: int, depth: int, b: Matrix, out: Matrix, columns: int, add: bool) -> None:
-    """out = a·b, or adds that. A band of rows is finished before the next, so that it stays in the cache."""
+    """out = a·b, or adds that."""
+    _multiply(_bare(a), rows, depth, _bare(b), _bare(out), columns, np.bool_(add))
+
+
+@compiled
+def _multiply(a: Operand, rows: int, depth: int, b: Matrix, out: Matrix, columns: int, add: bool) -> None:
+    """A band of rows is finished before the next, so that it stays in the cache."""
     whole = columns - columns % HALF
     for top in range(0, rows, _BAND):
         band, first = (a[0], a[1] + top * a[2], a[2], a[3]), out[1] + top * out[2]
@@ -171,14 +190,14 @@ def multiply(a: Operand, rows: int, depth: int, b: Matrix, out: Matrix, columns:
         at = out[1] + row * out[2] + whole
         total = load_some(out[0], at, add * (columns - whole))
         for k in range(depth):
-            factor = a[0].flat[a[1] + row * a[2] + k * a[3]]
+            factor = a[0][a[1] + row * a[2] + k * a[3]]
             total = total + factor * load_some(b[0], b[1] + k * b[2] + whole, columns - whole)
         store_some(out[0], at, columns - whole, total)
 
 
-@inlined
+@pasted
 def add_product(a: Operand, rows: int, depth: int, b: Matrix, out: Matrix, columns: int) -> None:
-    multiply(a, rows, depth, b, out, columns, np.bool_(True))
+    multiply(a, rows, depth, b, out, columns, True)
 
 
 @inlined
