@@ -29,6 +29,13 @@ def mix(x: Any) -> Any:
     return x ^ ((x >> 31) & (2**33 - 1))
 
 
+def _counted(numbers: range, rows: int, device: torch.device) -> Any:
+    """Their multiples of GOLDEN, as an array if that many `rows` of them are few."""
+    bounds = numbers.start, numbers.stop, numbers.step
+    few = device.type == "cpu" and rows * len(numbers) <= _FEW
+    return (np.arange(*bounds, dtype=np.int64) if few else torch.arange(*bounds, device=device)) * GOLDEN
+
+
 @dataclass(frozen=True)
 class Draws:
     """A source of random tensors [problems, ...], with one key a problem."""
@@ -37,8 +44,7 @@ class Draws:
 
     @classmethod
     def of(cls, seed: int, purpose: str, problems: range, device: torch.device | str = "cpu") -> "Draws":
-        numbers = torch.arange(problems.start, problems.stop, problems.step, device=device)
-        return cls(mix(numbers * GOLDEN + key_of(seed, purpose)))
+        return cls(torch.as_tensor(mix(_counted(problems, 1, torch.device(device)) + key_of(seed, purpose))))
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -48,10 +54,9 @@ class Draws:
         return Draws(self.keys + key_of(*purpose))
 
     def _bits(self, shape: tuple[int, ...]) -> Tensor:
-        keys, count = self.keys, math.prod(shape)
-        few = keys.is_cpu and len(keys) * count <= _FEW
-        own, counters = (keys.numpy(), np.arange(count)) if few else (keys, torch.arange(count, device=keys.device))
-        return torch.as_tensor(mix(own[:, None] + counters * GOLDEN).reshape(len(keys), *shape))
+        keys, counters = self.keys, _counted(range(math.prod(shape)), len(self), self.keys.device)
+        own = keys if isinstance(counters, Tensor) else keys.numpy()
+        return torch.as_tensor(mix(own[:, None] + counters).reshape(len(keys), *shape))
 
     def integers(self, high: int | Tensor, *shape: int) -> Tensor:
         return self._bits(shape) % high

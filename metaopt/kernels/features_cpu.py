@@ -66,8 +66,8 @@ def _features(sources: Sources, b: int, r: int, c: int, count: int, out: Array) 
 
 
 @inlined
-def _add_layer(weights: Array, b: int, inputs: int, x: Array, out: Array) -> None:
-    """Four units at a time. A block that runs past the last unit repeats it."""
+def _add_layer(weights: Array, b: int, inputs: int, x: Array, out: Array, least: float) -> None:
+    """Four units at a time, with a ReLU if `least` is 0. A block that runs past the last unit repeats it."""
     last = weights.shape[1] - 1
     for top in range(0, last + 1, 4):
         i = top, min(top + 1, last), min(top + 2, last), min(top + 3, last)
@@ -76,17 +76,15 @@ def _add_layer(weights: Array, b: int, inputs: int, x: Array, out: Array) -> Non
         for k in range(inputs):
             sums = multiply_add(sums, (w0[k], w1[k], w2[k], w3[k]), load(x, k))
         for n in range(4):
-            store(out, i[n], sums[n])
+            store(out, i[n], at_least(sums[n], least))
 
 
 @inlined
-def _next_layer(weights: Array, b: int, x: Array, out: Array) -> None:
+def _next_layer(weights: Array, b: int, x: Array, out: Array, least: float) -> None:
     width = weights.shape[2] - 1
-    for unit in range(width):
-        store(x, unit, at_least(load(x, unit), 0.0))
     for unit in range(weights.shape[1]):
         store(out, unit, splat(weights[b, unit, width]))
-    _add_layer(weights, b, width, x, out)
+    _add_layer(weights, b, width, x, out, least)
 
 
 @inlined
@@ -127,9 +125,9 @@ def _outputs_job(sources: Sources, biases: Sources, layers: Sources, job: int, j
                 store(
                     hidden, unit, load_some(biases[1], (b * width + unit) * columns + c, count) + biases[0][b, unit, r]
                 )
-            _add_layer(layers[0], b, OF_WEIGHTS, x, hidden)
-            _next_layer(layers[1], b, hidden, x)
-            _next_layer(layers[2], b, x, hidden)
+            _add_layer(layers[0], b, OF_WEIGHTS, x, hidden, 0.0)
+            _next_layer(layers[1], b, hidden, x, 0.0)
+            _next_layer(layers[2], b, x, hidden, -np.inf)
             d = load(hidden, 0) * exp(load(hidden, 1)) if layers[2].shape[1] > 1 else load(hidden, 0)
             store_some(out, (b * rows + r) * columns + c, count, d)
     float_mode(mode)

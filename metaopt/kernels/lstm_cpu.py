@@ -73,7 +73,7 @@ def _rows_at(address: int, rows: int, count: int) -> Array:
 
 @simd.compiled
 def _steps_that_count(addresses: Array, outputs: int, count: int, first: int) -> int:
-    """Up to the last with a cotangent in this tile. A dead unit has none, and nor has a pixel that stays blank."""
+    """Up to the last with a cotangent in this tile. The weights of a dead unit or a blank pixel have none."""
     for steps in range(len(addresses), 0, -1):
         d_outputs = floats_at(addresses[steps - 1, 1])
         for row in range(outputs):
@@ -158,6 +158,10 @@ def _from_columns(columns: Array, like: Tensor) -> Tensor:
 def record_size(shape: StackShape, count: int) -> int:
     """The numbers in which a step of `count` coordinates can keep its gates and cells."""
     return -(-count // LANES) * LANES * record_rows.py_func(shape)
+
+
+def blank_record(size: int) -> Tensor:
+    return torch.from_numpy(simd.unset.py_func((size,)))  # Unlike torch, numpy asks for huge pages.
 
 
 def step(

@@ -2,11 +2,9 @@
 
 from functools import lru_cache
 
-import numpy as np
-import torch
 from torch import Tensor
 
-_LINE = 16  # Numbers in a cache line.
+from metaopt.kernels.backend import cpu_kernel
 
 
 @lru_cache(maxsize=2)
@@ -24,8 +22,7 @@ class Records(list[Tensor]):
         try:
             self.append(self._spare.pop())
         except IndexError:
-            block = np.empty(self.size + _LINE, np.float32)  # Unlike torch, numpy asks for huge pages.
-            self.append(torch.from_numpy(block[-(block.ctypes.data // 4) % _LINE :]))
+            self.append(cpu_kernel("lstm").blank_record(self.size))
         return self[-1]
 
     def __del__(self) -> None:

@@ -74,8 +74,7 @@ class PerParameterMLP(Rule):
         self.time_scales: Tensor
         self.flips: Tensor
         self.output_scales: Tensor
-        scales = torch.tensor([[1.0], [1e-3]])[: len(head)]
-        self.register_buffer("output_scales", scales, persistent=False)
+        self.register_buffer("output_scales", torch.tensor([[1.0], [1e-3]]), persistent=False)
         flips = [-1.0 if feature in SIGNED else 1.0 for feature in range(OF_WEIGHTS + OF_LINES + 1)]
         self.register_buffer("flips", torch.tensor(flips), persistent=False)
         self.register_buffer("rates", 1 - torch.tensor(_DECAYS), persistent=False)
@@ -113,11 +112,11 @@ class PerParameterMLP(Rule):
         return kept[key]
 
     def _network(self, now: Now) -> Network:
-        layers = self.first, self.second, self.head * self.output_scales
+        layers = self.first, self.second, self.head * self.output_scales if self.output == "plain" else self.head
         first, second, head = (x.expand(now.params.shape[0], -1, -1) for x in layers)
         if self.time:  # All weights share these features, so they only move the bias.
             first, of_time, bias = first.split([OF_WEIGHTS + OF_LINES, len(_TIME_SCALES), 1], 2)
-            times = ((now.t - 1) / self.time_scales - 1).tanh()
+            times = (now.before.step / self.time_scales - 1).tanh_()
             first = torch.cat([first, torch.baddbmm(bias, of_time, times[:, :, None])], 2)
         return self._with_mirror(first, second, head) if self.mirrored else Network(first, second, head)
 
