@@ -4,20 +4,19 @@ import contextlib
 import gc
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
-_waiting: list[subprocess.Popen[str]] = []
+_waiting: list[Popen[str]] = []
 
 
 @contextlib.contextmanager
 def helper() -> Iterator[None]:
     """It serves the first `draw`, and ends with this process at the latest."""
-    line, paths = [sys.executable, "-P", "-m", __name__], {"PYTHONPATH": os.pathsep.join(sys.path)}
-    pipe = subprocess.PIPE
-    with subprocess.Popen(line, -1, None, pipe, pipe, subprocess.DEVNULL, env=os.environ | paths, text=True) as process:
+    line, environment = [sys.executable, "-P", "-m", __name__], os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with Popen(line, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment, text=True) as process:
         _waiting.append(process)
         try:
             yield

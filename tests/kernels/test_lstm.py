@@ -213,6 +213,21 @@ def test_gradients_when_outputs_go_unused(device, scored):
     assert_agree(gradients(*problem, scored), gradients(*in_float64(*problem), scored))
 
 
+@pytest.mark.parametrize("most_recorded", [0, lstm.MOST_RECORDED])
+@pytest.mark.parametrize("steps", [7, 23])
+def test_gradients_when_tiles_are_scored_for_different_numbers_of_steps(monkeypatch, steps, most_recorded):
+    monkeypatch.setattr(lstm, "MOST_RECORDED", most_recorded)
+    problem = draw(StackShape(2, 5, 2, 2), 1, 1001, steps)
+    lasting = torch.zeros(2, 1, 1001)
+    lasting.view(-1)[torch.randint(2002, (40,))] = torch.randint(steps + 1, (40,)).float()
+    lasting[-1, 0, -1] = steps
+
+    def scored(outputs, _):
+        return [x * (t < lasting) for t, x in enumerate(outputs)]
+
+    assert_agree(gradients(*problem, scored), gradients(*in_float64(*problem), scored))
+
+
 def test_a_retained_graph_gives_the_same_bits_again(device):
     stack, inputs, hidden = draw(SMALL, coordinates=70, device=device)
     outputs, state = unroll(stack, inputs, hidden)

@@ -1,9 +1,12 @@
 import random
 
+import numba
 import numpy as np
 import pytest
 
-from metaopt.kernels.sharing import next_job
+from metaopt.kernels import sharing
+
+next_job = numba.njit(sharing.next_job.py_func)  # Python cannot call the kernels' own.
 
 
 @pytest.mark.parametrize(("threads", "jobs"), [(1, 5), (2, 0), (2, 7), (3, 2), (9, 100)])
