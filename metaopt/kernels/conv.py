@@ -32,32 +32,36 @@ def _channels_last(operand: Tensor | None) -> Any:
     return None if operand is None else operand.contiguous(memory_format=torch.channels_last)
 
 
-class _Gradient(torch.autograd.Function):
+def _gradient(geometry: _Geometry, *operands: Any) -> Tensor:
     """The gradient in the operand that is None."""
+    if conv_cpu.takes(*geometry, *operands):
+        return conv_cpu.gradient(*geometry, *operands)
+    maps, filters, outputs = map(_channels_last, operands)
+    settings = [geometry.stride] * 2, [1, 1], [1, 1], False, [0, 0], geometry.maps[1] // geometry.filters[1]
+    if outputs is None:
+        return torch.convolution(maps, filters, None, *settings)
+    wanted = [maps is None, filters is None, False]
+    maps, filters = (
+        torch.empty(shape, dtype=outputs.dtype, device=outputs.device, memory_format=torch.channels_last)
+        if x is None
+        else x
+        for x, shape in ((maps, geometry.maps), (filters, geometry.filters))
+    )
+    return torch.ops.aten.convolution_backward(outputs, maps, filters, None, *settings, wanted)[wanted.index(True)]
 
+
+class _Gradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, geometry: _Geometry, *operands: Any) -> Tensor:
         ctx.geometry = geometry
         ctx.save_for_backward(*operands)
-        if conv_cpu.takes(*geometry, *operands):
-            return conv_cpu.gradient(*geometry, *operands)
-        maps, filters, outputs = map(_channels_last, operands)
-        settings = [geometry.stride] * 2, [1, 1], [1, 1], False, [0, 0], geometry.maps[1] // geometry.filters[1]
-        if outputs is None:
-            return torch.convolution(maps, filters, None, *settings)
-        wanted = [maps is None, filters is None, False]
-        maps, filters = (
-            torch.empty(shape, dtype=outputs.dtype, device=outputs.device, memory_format=torch.channels_last)
-            if x is None
-            else x
-            for x, shape in ((maps, geometry.maps), (filters, geometry.filters))
-        )
-        return torch.ops.aten.convolution_backward(outputs, maps, filters, None, *settings, wanted)[wanted.index(True)]
+        return _gradient(geometry, *operands)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         operands = [cotangent if x is None else x for x in ctx.saved_tensors]
+        gradient = _Gradient.apply if torch.is_grad_enabled() else _gradient
         return None, *(
-            _Gradient.apply(ctx.geometry, *operands[:i], None, *operands[i + 1 :]) if needed else None
+            gradient(ctx.geometry, *operands[:i], None, *operands[i + 1 :]) if needed else None
             for i, needed in enumerate(ctx.needs_input_grad[1:])
         )
