@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map
 
-from metaopt.arguments import Count, Positive, checked_fields, register
+from metaopt.arguments import Count, Positive, check_defaults, checked_fields, register
 from metaopt.draws import Draws
 from metaopt.errors import UserError
 from metaopt.optimizees.weights import Weights
@@ -52,6 +52,7 @@ class Learner(Solver):
 
     def __post_init__(self) -> None:
         super().__init__()
+        check_defaults(self, "@learner")
 
     def logits(self, support: Tensor, query: Tensor) -> Tensor:
         """From features [problems, ways, shots, F] and [problems, Q, F] to [problems, Q, ways]."""
@@ -64,11 +65,11 @@ class Learner(Solver):
         if not isinstance(task, Episodes):
             raise UserError(f"{self.name} labels few-shot episodes. Use a task such as omniglot, or drop `learner`.")
         if hasattr(self, "embedding"):
-            return
+            return self.embedding.check_fits(task.layout.body)
         _, features = task.layout.shapes[task.optimizee.head[0]]
         whole = task.initial_params(Draws.of(seed, "start", range(1), task.device))
         params = task.layout.body.flatten(task.layout.unflatten(whole))
-        self.embedding = Weights(params, task.initial_buffers(), learned=params.numel() > 0)
+        self.embedding: Weights = Weights(params, task.initial_buffers(), learned=params.numel() > 0)
         self.build(task, features)
         self.to(task.device, task.dtype)
 

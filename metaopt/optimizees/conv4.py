@@ -12,6 +12,7 @@ from torch.nn import functional
 from metaopt.arguments import Count, Decay, Positive, Share, checked
 from metaopt.errors import UserError
 from metaopt.kernels.conv_block import RowsBlock
+from metaopt.optimizees.as_built import finish
 from metaopt.optimizees.rows import image_shape
 
 BLOCKS = ("block1", "block2", "block3", "block4")
@@ -81,6 +82,7 @@ class Conv4(nn.Sequential):
             channels = filters
         self.flatten = Features(average=not pool, length=feature_norm)
         self.head = nn.Linear(filters * (height // SHRINKAGE) * (width // SHRINKAGE) if pool else filters, outputs)
+        finish(self)
 
     def forward_rows(
         self, weights: dict[str, Tensor], buffers: dict[str, Tensor], inputs: Tensor, train: bool

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from metaopt.arguments import Count, Positive, checked
+from metaopt.optimizees.as_built import finish
 from metaopt.optimizees.rows import Rows, as_maps, image_shape
 
 _BLOCKS = 1, 2, 3
@@ -39,9 +40,9 @@ class ConvNet(nn.Module):
         self.hidden = nn.Linear(filters * math.prod(math.ceil(side / 2 ** len(_BLOCKS)) for side in sides), width)
         self.norm4 = nn.BatchNorm1d(width)
         self.head = nn.Linear(width, outputs)
-        self.init_std = init_std
         for name, weight in self.named_parameters():
             weight.requires_grad_(not (name.startswith("norm") and name.endswith("weight")))
+        finish(self, init_std)
 
     def forward(self, inputs: Tensor) -> Tensor:
         maps = inputs

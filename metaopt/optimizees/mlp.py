@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from metaopt.arguments import Count, Positive, Whole, checked
 from metaopt.kernels.mlp import ACTIVATIONS as FUSED_ACTIVATIONS
+from metaopt.optimizees.as_built import finish
 
 _ACTIVATIONS = {"sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU}
 
@@ -34,7 +35,8 @@ class MLP(nn.Module):
         self.hidden = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(sizes)))
         self.activation = _ACTIVATIONS[activation]()
         self.head = nn.Linear(sizes[-1], outputs)
-        self.sizes, self.activation_name, self.init_std = [*sizes, outputs], activation, init_std
+        self.sizes, self.activation_name = [*sizes, outputs], activation
+        finish(self, init_std)
 
     @property
     def fusable(self) -> bool:

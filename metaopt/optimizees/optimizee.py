@@ -1,9 +1,10 @@
 """Any `nn.Module` as a pure function of rows of flat parameters."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -17,13 +18,20 @@ from torch.utils._pytree import tree_map
 from metaopt.draws import Draws, seeded
 from metaopt.errors import UserError
 from metaopt.kernels.backend import fusing
-from metaopt.optimizees import fresh
+from metaopt.optimizees import as_built, fresh
 from metaopt.optimizees.fresh import Network
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizees.mapping import OverRows, twice_differentiable
 from metaopt.optimizees.rows import for_rows
 from metaopt.optimizees.stand_ins import StandIns
-from metaopt.optimizees.trial import call_arguments, check_backward, check_second_derivative, main_output, try_out
+from metaopt.optimizees.trial import (
+    call_arguments,
+    check_backward,
+    check_second_derivative,
+    main_output,
+    seen_shares,
+    try_out,
+)
 
 Buffers = dict[str, Tensor]
 Precision = Literal["float32", "bfloat16", "auto"]
@@ -45,33 +53,40 @@ class Optimizee:
         self.precision, self._stand_ins = precision, StandIns()
         self._built: Callable[[], nn.Module] = partial(fresh.built, network, input_shape, outputs)
         with seeded(0, torch.device("cpu")):
-            self.module = fresh.copied(self._built())
+            self.module = fresh.copied(original := self._built())
             self.dtype = dtype = fresh.dtype_of(self.module)
             example = torch.zeros(1, 2, *input_shape) if example is None else example
             self._example = tree_map(lambda x: x[0].to(dtype) if x.is_floating_point() else x[0], example)
             self.output_shape, self.activations, last = try_out(self.module, self._example)
-            if "forward_rows" not in vars(type(self.module)):
+            self.runs_rows = as_built.runs_rows(self.module)
+            if not self.runs_rows:
                 with self._stand_ins:
-                    check_backward(fresh.copied(self.module), self._example)
-            if isinstance(network, nn.Module) and not getattr(network, "init_std", None):
-                fresh.warn_if_reset_differs(self.module)
-                self._built = partial(fresh.reset, fresh.copied(self.module))
-        self.layout = _with_head(self.module.train(), last)
+                    check_backward(fresh.copied(self.module), self._example, original)
+            self._init_std = self._choose_starts(network, original)
+            self.module.train()
+            self._seen_shares = seen_shares(self.module, self._example)
+        self.layout = _with_head(self.module, last)
         self._frozen = {name: x for name, x in self.module.named_parameters() if not x.requires_grad}
         layers = dict(self.module.named_modules())
-        self._norms = {name: x for name, x in layers.items() if isinstance(x, _BatchNorm)}
-        self.batch_norms = {name: x for name, x in self._norms.items() if x.track_running_stats and x.momentum != 0}
+        self._norms = [x for x in layers.values() if isinstance(x, _BatchNorm) and x.training]
         self._drops = any(isinstance(layer, _DropoutNd) for layer in layers.values())
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in layers.values())
         self._places, self._over_rows = _places(self.module), OverRows()
 
-    def initial_params(self, draws: Draws) -> Tensor:
-        """N(0, init_std²) if the module names one.
+    def _choose_starts(self, network: Network, original: nn.Module) -> float | None:
+        """Returns the deviation with which weights can simply be drawn, if there is one."""
+        if not isinstance(network, nn.Module):
+            std = as_built.drawn_with(original, whatever_its_weights=False)
+            return std if std and self._built() is not original else None
+        if not (std := as_built.drawn_with(original, whatever_its_weights=True)):
+            fresh.warn_if_reset_differs(self.module)
+            self._built = partial(fresh.reset, fresh.copied(self.module))
+        return std
 
-        Otherwise a function builds the module anew, or a module's layers reset themselves, under the problem's seed.
-        """
-        if std := getattr(self.module, "init_std", None):
-            return std * draws.normal(self.layout.size)
+    def initial_params(self, draws: Draws) -> Tensor:
+        """As if a function built the module anew, or a module's layers reset themselves, under the problem's seed."""
+        if self._init_std:
+            return self._init_std * draws.normal(self.layout.size)
         rows = []
         for key in draws.keys.tolist():
             with seeded(key, torch.device("cpu")):
@@ -81,7 +96,7 @@ class Optimizee:
         return torch.cat(rows)
 
     def check_second_derivative(self) -> None:
-        if "forward_rows" not in vars(type(self.module)):
+        if not self.runs_rows:
             with seeded(0, torch.device("cpu")), twice_differentiable(self._recurrent), self._stand_ins:
                 check_second_derivative(fresh.copied(self._fresh_module()), self._example)
 
@@ -94,13 +109,19 @@ class Optimizee:
     def initial_buffers(self) -> Buffers:
         return {name: x[None] for name, x in self.module.named_buffers()}
 
+    @property
+    def keeps_statistics(self) -> bool:
+        return bool(self._seen_shares)
+
+    @cached_property
+    def frozen_digest(self) -> float:
+        """Tells one set of frozen weights from another. Unlike a hash, it hardly depends on how they were rounded."""
+        sums = (x.float().add(1).square_().sum(dtype=torch.float64).item() - x.numel() for x in self._frozen.values())
+        return math.fsum(sums)
+
     def fresh_statistics(self, params: Tensor, buffers: Buffers, inputs: Any) -> Buffers:
         """The buffers, with each batch norm's running statistics replaced by those of these inputs."""
-        shares = {  # From zero, one step of a running average keeps this share of what it sees.
-            key: layer.momentum or 1.0
-            for name, layer in self.batch_norms.items()
-            for key, _ in layer.named_buffers(name)
-        }
+        shares = self._seen_shares
         _, seen = self(params, buffers | {key: torch.zeros_like(buffers[key]) for key in shares}, inputs, train=True)
         return buffers | {key: seen[key] / share for key, share in shares.items() if seen[key].is_floating_point()}
 
@@ -127,7 +148,7 @@ class Optimizee:
     def _set_mode(self, train: Mode) -> None:
         if train == "batch_norm":
             self.module.eval()
-            for layer in self._norms.values():
+            for layer in self._norms:
                 layer.train()
         else:
             self.module.train(train)
@@ -135,7 +156,7 @@ class Optimizee:
     def _has_rows(self, train: Mode) -> bool:
         if train == "batch_norm" and self._drops:
             return False  # `forward_rows` has one switch for both.
-        return fusing() and "forward_rows" in vars(type(self.module))  # A subclass may have changed `forward`.
+        return fusing() and self.runs_rows
 
     def _run(
         self,

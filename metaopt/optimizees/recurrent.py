@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from metaopt.arguments import Count, checked
+from metaopt.optimizees.as_built import finish
 from metaopt.optimizees.rows import Rows, for_rows, image_shape
 
 _MOST_STEPS = 28
@@ -25,6 +26,7 @@ class Recurrent(nn.Module):
         self.lines = math.ceil(height / _MOST_STEPS)
         self.gru = nn.GRU(self.lines * channels * columns, width, batch_first=True)
         self.head = nn.Linear(width, outputs)
+        finish(self)
 
     def _sequences(self, images: Tensor) -> Tensor:
         """From [..., channels, height, width] to [..., steps, features]."""

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from metaopt.arguments import Count, checked
 from metaopt.errors import UserError
+from metaopt.optimizees.as_built import finish
 from metaopt.optimizees.rows import Rows, as_maps, image_shape
 
 
@@ -43,6 +44,7 @@ class ResNet(nn.Module):
         widths = [width * 2**stage for stage in range(3) for _ in range(depth // 6)]
         self.blocks = nn.Sequential(*map(_Block, [width, *widths], widths))
         self.head = nn.Linear(widths[-1], outputs)
+        finish(self)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.head(self.blocks(self.stem(inputs).relu()).mean((2, 3)))

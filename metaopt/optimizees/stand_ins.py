@@ -18,6 +18,12 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
 
 
+def _padded_embedding(ids: Tensor, table: Tensor, padding_idx: int, **options: Any) -> Tensor:
+    """Under vmap, torch spares only the first row's padding vector from training."""
+    vectors = functional.embedding(ids, table, **options)
+    return vectors.where((ids != padding_idx % len(table))[..., None], vectors.detach())
+
+
 _STAND_INS: dict[Any, Callable[..., Tensor]] = {functional.hardsigmoid: _hardsigmoid, torch._weight_norm: _weight_norm}
 
 
@@ -32,4 +38,6 @@ class StandIns(TorchFunctionMode):
             function, self.needed = _STAND_INS[function], True
         elif function in (functional.embedding, functional.embedding_bag) and kwargs.get("sparse"):
             kwargs, self.needed = kwargs | {"sparse": False}, True
+        if function is functional.embedding and kwargs.get("padding_idx") is not None:
+            function, self.needed = _padded_embedding, True
         return function(*args, **kwargs)

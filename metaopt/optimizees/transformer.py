@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from metaopt.arguments import Count, checked
 from metaopt.errors import UserError
+from metaopt.optimizees.as_built import finish
 from metaopt.optimizees.rows import Rows
 
 
@@ -43,6 +44,7 @@ class Transformer(nn.Module):
         self.blocks = nn.Sequential(*(_Block(width, heads) for _ in range(depth)))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, outputs)
+        finish(self)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.head(self.norm(self.blocks(self.token_embedding(inputs) + self.position_embedding.weight)))

@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from metaopt.errors import UserError
+from metaopt.optimizees.layout import Layout
 from metaopt.optimizees.optimizee import Buffers
 
 
@@ -15,6 +17,13 @@ class Weights(nn.Module):
     @property
     def statistics(self) -> Buffers:
         return {name.replace("/", "."): value for name, value in self.named_buffers()}
+
+    def check_fits(self, layout: Layout) -> None:
+        if self.params.shape[1] != layout.size:
+            raise UserError(
+                f"This model has learned {self.params.shape[1]:,} weights of a network, and this task's has "
+                f"{layout.size:,}. Use the network that it was trained on, or make a new model."
+            )
 
     def keep(self, buffers: Buffers) -> None:
         for name, value in self.statistics.items():

@@ -1,6 +1,7 @@
 """Any rule as a `torch.optim.Optimizer`."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from metaopt.optimizers.bundle import Bundle, Copies, bundles, restored
 from metaopt.optimizers.sgd import SGD, descend
 
 BETAS = ("beta1", "beta2")
+_TORCHS_SWITCHES = "maximize", "amsgrad", "centered", "nesterov", "momentum", "dampening"
 _NO_EXTRAS = {name: x for name, x in SGD().arguments().items() if name not in ("lr", "learn")}
 
 
@@ -47,6 +49,8 @@ class TorchOptimizer(torch.optim.Optimizer):
             group["betas"] = tuple(group.pop(name, beta) for name, beta in zip(BETAS, group["betas"], strict=True))
         elif "betas" in group:
             raise UserError(f"{self.rule!r} has no 'betas'. Remove them from the parameter group.")
+        if lacking := [name for name in _TORCHS_SWITCHES if group.get(name) and name not in self._names]:
+            raise UserError(f"{self.rule!r} has no '{lacking[0]}'. Remove it from the parameter group.")
         named = _named_weights(group)
         rule = self.rule.adjusted("a parameter group", **self._hyperparameters(group))
         rule.check_schedule(self.horizon)
@@ -91,6 +95,8 @@ class TorchOptimizer(torch.optim.Optimizer):
             list(bundles(_named_weights(group), self.rule.replace(**self._hyperparameters(group)).scope))
             for group in self.param_groups
         ]
+        for bundle in chain(*self._bundles):
+            bundle.check_state(self.state)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in ("rule", "horizon", "_bundles")}

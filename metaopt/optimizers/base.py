@@ -9,7 +9,7 @@ import pydantic
 import torch
 from torch import Tensor, nn
 
-from metaopt.arguments import NonNegative, Positive, Share, checked_fields, register
+from metaopt.arguments import NonNegative, Positive, Share, check_defaults, checked_fields, register
 from metaopt.errors import UserError
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizers import schedules
@@ -106,6 +106,7 @@ class Rule(nn.Module):
 
     def __post_init__(self) -> None:
         super().__init__()
+        check_defaults(self, "@rule")
         self._check_warmup()
         self.learned = nn.ParameterDict({name: self._unconstrained(name) for name in self.learn})
 

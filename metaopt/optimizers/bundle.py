@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.utils._pytree import tree_map_only
 
+from metaopt.errors import UserError
 from metaopt.optimizees.layout import Layout
 from metaopt.optimizers.base import Rule, State
 
@@ -109,6 +110,13 @@ class Bundle:
             if new.params is not part:
                 part.copy_(new.params)
         self._write(params, absent)
+
+    def check_state(self, filed: Filed) -> None:
+        entry = filed.get(self.weights[0])
+        if entry and entry["width"] != math.ceil(self.layout.size / len(entry["slices"])):
+            raise UserError(
+                "This state was saved for weights of other sizes. Load it for its own model, or do without."
+            )
 
     def show_solution(self, rule: Rule, filed: Filed) -> None:
         entry = filed.get(self.weights[0])

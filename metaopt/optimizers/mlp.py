@@ -116,7 +116,7 @@ class PerParameterMLP(Rule):
         first, second, head = (x.expand(now.params.shape[0], -1, -1) for x in layers)
         if self.time:  # All weights share these features, so they only move the bias.
             first, of_time, bias = first.split([OF_WEIGHTS + OF_LINES, len(_TIME_SCALES), 1], 2)
-            times = (now.before.step / self.time_scales - 1).tanh_()
+            times = ((now.t - 1) / self.time_scales - 1).tanh()
             first = torch.cat([first, torch.baddbmm(bias, of_time, times[:, :, None])], 2)
         return self._with_mirror(first, second, head) if self.mirrored else Network(first, second, head)
 

@@ -57,6 +57,11 @@ class Task:
         return self
 
     @property
+    def frozen_digest(self) -> float:
+        """Of the weights that the optimizee has besides its layout's."""
+        return 0.0
+
+    @property
     def room(self) -> Room:
         return _CPU_ROOM if self.device.type == "cpu" else _GPU_ROOM
 

@@ -60,7 +60,8 @@ class ClassEpisodes(Episodes):
             raise UserError(
                 f"Class '{name}' of the {split} split has {count} {self.noun}, and an episode needs "
                 f"{size.shots + size.queries} ({size.shots} shots and {size.queries} queries). "
-                f"Add {self.noun}, or lower task.shots or task.queries."
+                f"Add {self.noun}, or lower task.shots or task.queries"
+                + (", or train_shots or train_queries of the task or the learner." if split == "train" else ".")
             )
 
     def choose(self, draws: Draws, split: Split, size: Size) -> tuple[Tensor, Tensor]:

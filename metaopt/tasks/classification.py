@@ -36,6 +36,7 @@ class Classification(Supervised):
         module = self.optimizee.module
         return (
             type(module) is MLP
+            and self.optimizee.runs_rows
             and module.fusable
             and self.optimizee.precision == "float32"
             and self.layout.size <= _MOST_FUSED_WEIGHTS

@@ -82,12 +82,9 @@ class DatasetFitting(Fitting):
             raise UserError("An example has several targets. Pass a `loss(outputs, targets)` that takes them.")
         self.classifies = _is_class(whole.targets)
         self.user_loss, self._over_rows = loss or (_cross_entropy if self.classifies else _squared_error), OverRows()
-        if (
-            self.classifies
-            and loss is None
-            and any(x.targets.long().lt(0).logical_and(x.targets != _IGNORED).any() for x in given.values())
-        ):
-            raise UserError("Some labels are negative. Number the classes from 0, or pass a `loss` that takes them.")
+        if self.classifies and loss is None:
+            for name, examples in given.items():
+                _check_labels(name, examples)
         classes = 1 + max(int(x.targets.max()) for x in given.values()) if self.classifies else 0
         outputs = outputs or classes or tree_leaves(whole.targets)[0][0].numel()
         super().__init__(network, _input_shape(whole), outputs, batch_size, precision)
@@ -120,15 +117,40 @@ class DatasetFitting(Fitting):
     def criterion(self, outputs: Tensor, targets: Any) -> Tensor:
         return self._over_rows(self.user_loss, outputs, tree_map(lambda x: for_rows(x, len(outputs)), targets))
 
+    def counted(self, targets: Any) -> Tensor:
+        return _labelled(targets).sum() if self.classifies else super().counted(targets)
+
     def held_out_measures(self) -> dict[str, Measure]:
         shape = self.optimizee.output_shape
         one_label = self.classifies and self.splits["train"].targets.ndim == len(shape) == 1 and shape[0] > 1
-        return super().held_out_measures() | ({"held_out_accuracy": accuracy} if one_label else {})
+        return super().held_out_measures() | ({"held_out_accuracy": _accuracy} if one_label else {})
+
+
+def _labelled(targets: Tensor) -> Tensor:
+    return targets.long() != _IGNORED
+
+
+def _check_labels(split: str, examples: Examples) -> None:
+    labels, tokens = examples.targets, examples.inputs.get("input_ids") if isinstance(examples.inputs, dict) else None
+    if not (given := _labelled(labels)).any():
+        raise UserError(f"All labels of the {split} data set are {_IGNORED}. Leave it out, or give a labelled one.")
+    if labels[given].long().lt(0).any():
+        raise UserError("Some labels are negative. Number the classes from 0, or pass a `loss` that takes them.")
+    if tokens is not None and tokens.shape == labels.shape and (tokens == labels)[given].all():
+        raise UserError(
+            "The labels are the input_ids, so the network would only learn to copy them. For a causal language model, "
+            "shift them: {'input_ids': tokens[:-1], 'labels': tokens[1:]}. Or pass a `loss` of your own."
+        )
 
 
 def _cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Classes are the last axis, so there may be a label for each token."""
-    return functional.cross_entropy(outputs.flatten(0, -2), targets.flatten().long())
+    """Classes are the last axis, so there may be a label for each token. A batch with no label has a loss of 0."""
+    total = functional.cross_entropy(outputs.flatten(0, -2), targets.flatten().long(), reduction="sum")
+    return total / _labelled(targets).sum().clamp(min=1)
+
+
+def _accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
+    return accuracy(outputs, targets) / _labelled(targets).to(outputs.dtype).mean()
 
 
 def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from metaopt.draws import Draws
 from metaopt.errors import UserError
@@ -47,6 +48,10 @@ class Fitting(Supervised):
         """The numbers of the examples that make up the whole split."""
         return torch.arange(self.count(split), device=self.device)
 
+    def counted(self, targets: Any) -> Tensor:
+        """How many terms a measure's mean over these targets [1, B, ...] has."""
+        return torch.full((), tree_leaves(targets)[0].shape[1], device=self.device)
+
     def held_out_measures(self) -> dict[str, Measure]:
         return {"held_out_loss": self.criterion}
 
@@ -74,7 +79,7 @@ class Fitting(Supervised):
     def metrics(self, params: Tensor, buffers: Buffers, problems: Problems) -> dict[str, Tensor]:
         """Running statistics lag behind the weights, the more so the higher the rate, so they are measured anew."""
         split, other = problems.split, _HELD_OUT[problems.split]
-        if self.optimizee.batch_norms:
+        if self.optimizee.keeps_statistics:
             sample = self._draw(problems.draws.fork("statistics"), split, _EXAMPLES_FOR_STATISTICS)
             buffers = self.optimizee.fresh_statistics(params, buffers, sample.inputs)
         final = self._means({"final_loss": self.criterion}, params, buffers, split, None)
@@ -90,12 +95,13 @@ class Fitting(Supervised):
     def _means(
         self, measures: dict[str, Measure], params: Tensor, buffers: Buffers, split: str, most: int | None
     ) -> dict[str, Tensor]:
-        numbers = self.scored(split)[:most]
+        numbers, count = self.scored(split)[:most], params.new_zeros((), dtype=torch.float64)
         sums = {name: params.new_zeros(len(params), dtype=torch.float64) for name in measures}
         at_once = self.room.examples * (1 if self.convolutional else 4)
         for part in numbers.split(min(at_once, self._fitting_beside(len(params)))):
             inputs, targets = self.examples(split, part[None])
             outputs, _ = self.optimizee(params, buffers, inputs, train=False)
+            count += (terms := self.counted(targets))
             for name, measure in measures.items():
-                sums[name].add_(measure(outputs, targets), alpha=len(part))
-        return {name: (total / len(numbers)).to(params.dtype) for name, total in sums.items()}
+                sums[name] += terms * measure(outputs, targets).double().where(terms > 0, 0)
+        return {name: (total / count).to(params.dtype) for name, total in sums.items()}

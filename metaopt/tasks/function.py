@@ -59,11 +59,16 @@ class Function(Task):
         return self._over_rows(self._one, named if self._named else named[_ONLY], *given), buffers
 
     def _one(self, *arguments: Any) -> Tensor:
-        return torch.as_tensor(self.function(*arguments)).squeeze()
+        with torch.enable_grad():  # Also in scoring, since it may take derivatives of its own.
+            value = torch.as_tensor(self.function(*arguments)).squeeze()
+        return value if torch.is_grad_enabled() else value.detach()
 
     def _drawn(self, function: Callable[[], Any], draws: Draws) -> Any:
         def stacked(*parts: Any) -> Tensor:
-            x = torch.stack([torch.as_tensor(part).detach() for part in parts])
+            tensors = [torch.as_tensor(part).detach() for part in parts]
+            if len(shapes := {tuple(x.shape) for x in tensors}) > 1:
+                raise UserError(f"Problems differ in shape: {min(shapes)} and {max(shapes)}. Pad them to one size.")
+            x = torch.stack(tensors)
             return x.to(self.device, self.dtype if x.is_floating_point() else None)
 
         each = []

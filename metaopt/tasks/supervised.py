@@ -28,6 +28,10 @@ class Supervised(Task):
         self.convolutional = any(isinstance(layer, nn.Conv2d) for layer in self.optimizee.module.modules())
         keep_large_blocks()
 
+    @property
+    def frozen_digest(self) -> float:
+        return self.optimizee.frozen_digest
+
     def activations_of(self, examples: int) -> int:
         """Fused and in-place layers keep only a part of what all layers give."""
         return examples * self.optimizee.activations // 8

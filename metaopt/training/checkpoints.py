@@ -1,6 +1,7 @@
 """Checkpoints are data: registered names, plain arguments and tensors, in one safetensors file."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from metaopt.errors import UserError
 from metaopt.files import atomic, refuse_newer
 from metaopt.learners import LEARNERS
 from metaopt.optimizees.layout import Layout
+from metaopt.optimizees.weights import Weights
 from metaopt.optimizers import RULES, Rule
 from metaopt.tasks.base import Task
 from metaopt.tasks.solver import Solver
@@ -124,7 +126,18 @@ class Checkpoint:
         model = self._unweighted()
         model.bind(task)
         self.fill(model)
+        self.check_frozen(model, task)
         return model
+
+    def check_frozen(self, model: Solver, task: Task) -> None:
+        """A learned start or embedding is of use only beside the frozen weights that it was trained with."""
+        if "frozen" not in self.contents or not any(isinstance(part, Weights) for part in model.modules()):
+            return
+        if not math.isclose(self.contents["frozen"], task.frozen_digest, rel_tol=1e-5, abs_tol=1e-3):
+            raise UserError(
+                f"{self.path} was trained on a network with other frozen weights, which it does not hold. "
+                "Load the same ones, or seed torch alike before you build the network."
+            )
 
     def fill(self, module: torch.nn.Module, prefix: str = "") -> None:
         stored = {name.removeprefix(prefix): x for name, x in self.weights.items() if name.startswith(prefix)}

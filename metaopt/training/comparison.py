@@ -14,12 +14,13 @@ from rich.progress import track
 from metaopt.arguments import Split
 from metaopt.console import console
 from metaopt.errors import UserError
+from metaopt.tasks.base import Task
 from metaopt.tasks.episodes import Episodes
 from metaopt.tasks.solver import Outcome, Solver
 from metaopt.tasks.surfaces import Surface
 from metaopt.training.evaluation import Exam, interval, plain
 from metaopt.training.looped import Looped
-from metaopt.training.method import Method
+from metaopt.training.method import Method, check_solver
 from metaopt.training.tuning import FIRST_RATES, tune
 
 Others = Mapping[str, Sequence[float]]
@@ -40,22 +41,27 @@ def compare(
     others: Others | None = None,
     per_decade: int = 2,
     rates: tuple[float, float] = FIRST_RATES,
+    tasks: Mapping[str, Task] | None = None,
 ) -> Comparison:
     """Tunes the solvers labelled in `tuned`, by default all that are tunable, for each of the task's criteria.
 
     `others` gives values to try for hyperparameters beside the rate. A score's `gap` is its paired difference from the
-    first solver's, in accuracy or in final loss.
+    first solver's, in accuracy or in final loss. `tasks` gives solvers the exam's task with networks of their own.
     """
+    for solver in solvers.values():
+        check_solver(solver)
     tuned = [label for label, solver in solvers.items() if solver.tunable] if tuned is None else tuned
     split: Split = "validation" if exam.split == "test" else exam.split  # The best rate depends on a split's size.
-    practice = replace(exam, split=split, problems=tuning_problems, purpose="tune")
-    for solver in solvers.values():
-        solver.bind(exam.task)
+    tasks = dict.fromkeys(solvers, exam.task) | dict(tasks or {})
+    for label, solver in solvers.items():
+        solver.bind(tasks[label])
     grids = check_comparable({label: solvers[label] for label in tuned}, others or {})
     main, comparison, first = "accuracy" if isinstance(exam.task, Episodes) else "final_loss", Comparison(), None
     for label, solver in track(
         solvers.items(), "Scoring", console=console, transient=True, disable=not console.is_terminal
     ):
+        exam = replace(exam, task=tasks[label])
+        practice = replace(exam, split=split, problems=tuning_problems, purpose="tune")
         tuning = tune(practice, solver, grids[label], per_decade, rates) if label in tuned else None
         best = {criterion: tuning.best(criterion) for criterion in exam.task.criteria} if tuning else {}
         setting = best.get(exam.task.criteria[0], {})

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from metaopt.arguments import Split
 from metaopt.draws import Draws, key_of, seeded
+from metaopt.errors import UserError
 from metaopt.tasks.base import Task
 from metaopt.tasks.episodes import Episodes
 from metaopt.tasks.solver import Grid, Outcome, Solver
@@ -32,6 +33,10 @@ class Exam:
     _latest: dict[tuple[Solver, str], Captured[Outcome]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
+
+    def __post_init__(self) -> None:
+        if self.split not in get_args(Split):
+            raise UserError(f"There is no split {self.split!r}. Choose from: {', '.join(get_args(Split))}.")
 
     @torch.no_grad()
     def __call__(self, solver: Solver, grid: Grid | None = None, detailed: bool = False) -> Outcome:

@@ -21,6 +21,10 @@ class MetaStep:
     """
 
     def __init__(self, model: Solver, rule: Rule, start_rate: float = 1.0) -> None:
+        if not isinstance(rule, Rule):
+            raise UserError(
+                "The meta-optimizer must be one of metaopt's rules, such as metaopt.optimizers.Adam(lr=1e-3)."
+            )
         if isinstance(rule, Newton):
             raise UserError("newton needs the Hessian of the meta-loss, which estimators do not give. Use adam.")
         named = [(name, x) for name, x in model.named_parameters() if x.requires_grad]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metaopt.errors import UserError
 from metaopt.optimizers.base import Rule
 from metaopt.tasks.base import Problems, Task
 from metaopt.tasks.episodes import Episodes
@@ -18,6 +19,14 @@ from metaopt.training.start import Start
 from metaopt.training.unroll import Run, Step, unroll
 
 _LARGE = 2**20
+
+
+def check_solver(solver: object) -> None:
+    if not isinstance(solver, Solver):
+        raise UserError(
+            f"{solver!r} is neither a Method nor a learner. Wrap a rule as Method(rule), and a torch.optim class as "
+            "Looped(the_class)."
+        )
 
 
 def describe_rule(rule: Rule) -> dict[str, Any]:

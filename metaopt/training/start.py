@@ -15,6 +15,8 @@ from metaopt.optimizees.weights import Weights
 from metaopt.tasks.base import Problems, Task
 from metaopt.tasks.episodes import Episodes
 
+_FEWEST_TRAINED = 0.1  # A share of the weights. Gains and biases that always start alike make up less.
+
 
 class Start(nn.Module):
     """Fresh random weights for each problem, or one set for all that is `learned`, `pretrained`, or both.
@@ -33,6 +35,8 @@ class Start(nn.Module):
         super().__init__()
         self.learned, self.pretrained, self.head = learned, pretrained, head
         self.weights: Weights | None = None
+        self._awaits_weights = False
+        self.register_load_state_dict_post_hook(Start._has_weights)
         if head == "class_means":
             self.log_sharpness = nn.Parameter(torch.tensor(math.log(10)), learned)
 
@@ -53,8 +57,16 @@ class Start(nn.Module):
             task.check_logits()
         self._layout = task.layout
         if self.weights is None and (self.learned or self.pretrained):
-            params = task.initial_params(Draws.of(seed, "start", range(1), task.device))
-            self.weights = Weights(params, task.initial_buffers(), self.learned)
+            draws = Draws.of(seed, "start", range(1), task.device)
+            self.weights = Weights(params := task.initial_params(draws), task.initial_buffers(), self.learned)
+            if self.pretrained and not task.frozen_digest:  # A network may bring trained weights of its own.
+                unchanging = params == task.initial_params(draws.fork("again"))
+                self._awaits_weights = unchanging.float().mean().item() < _FEWEST_TRAINED
+        if self.weights is not None:
+            self.weights.check_fits(task.layout)
+
+    def _has_weights(self, *_: Any) -> None:
+        self._awaits_weights = False
 
     @torch.no_grad()
     def adopt(self, embedding: Weights) -> None:
@@ -64,8 +76,14 @@ class Start(nn.Module):
         for name, x in self._layout.body.unflatten(embedding.params).items():
             named[name].copy_(x)
         self.weights.keep(embedding.statistics)
+        self._has_weights()
 
     def forward(self, task: Task, problems: Problems) -> tuple[Tensor, Buffers]:
+        if self._awaits_weights:
+            raise UserError(
+                "This pre-trained start is still random. Train a learner, then call method.bind(task) and "
+                "method.start.adopt(learner.embedding). Or give the task network=lambda *_: trained_model."
+            )
         count = len(problems.draws)
         if self.weights is None:
             params, buffers = task.initial_params(problems.draws.fork("start")), task.initial_buffers()

@@ -24,14 +24,14 @@ from metaopt.optimizers.base import Rule
 from metaopt.tasks.base import Task
 from metaopt.tasks.episodes import Episodes
 from metaopt.tasks.solver import Solver
-from metaopt.training import checkpoints, ranks
+from metaopt.training import checkpoints, ranks, setting
 from metaopt.training.curriculum import Curriculum
 from metaopt.training.estimators import Estimator, Truncated
 from metaopt.training.evaluation import Exam, plain
 from metaopt.training.gradients import LearnerLosses, Source, Unrolls
 from metaopt.training.lessons import Lessons
 from metaopt.training.meta_step import MetaStep
-from metaopt.training.method import Method
+from metaopt.training.method import Method, check_solver, describe_rule
 from metaopt.training.staggered import Staggered
 
 MOST_SKIPS_IN_A_ROW = 20
@@ -92,6 +92,7 @@ class Trainer:
     def source(
         self, task: Task, model: Solver, estimator: Estimator | None = None, lessons: Lessons | None = None
     ) -> Source:
+        check_solver(model)
         with seeded(key_of(self.seed, "bind"), task.device):
             model.bind(task, self.seed)
         if isinstance(model, Learner):
@@ -126,10 +127,23 @@ class Trainer:
     ) -> Standing:
         """Trains `model` in place, going on from the folder's `last.safetensors` if there is one.
 
-        `best.safetensors` holds the weights that validated best. `origin` is plain data to keep in the checkpoints.
+        Only the budget may then differ, and a larger one takes a finished run further. `best.safetensors` holds the
+        weights that validated best. `origin` is plain data to keep in the checkpoints, which then identifies the run.
         """
         source = self.source(task, model, estimator, lessons)
-        return _Training(self, task, source, model, meta_optimizer, Path(folder), log, origin).run()
+        if self.updates != 0 and not source.parameters and isinstance(model, Method) and [*model.rule.parameters()]:
+            raise UserError("The rule is frozen, as `metaopt.load` gives it. Call rule.requires_grad_() to train it.")
+        training = _Training(self, task, source, model, meta_optimizer, Path(folder).expanduser(), log, origin)
+        if origin is None:
+            training.setting = setting.described(
+                model=model.describe(),
+                task=task,
+                meta_optimizer=describe_rule(meta_optimizer),
+                estimator=estimator or Truncated(),
+                lessons=lessons or Lessons(),
+                trainer=self,
+            )
+        return training.run()
 
 
 class _Training:
@@ -144,7 +158,7 @@ class _Training:
         self.curriculum = Curriculum([plan.horizon, *plan.curriculum])
         if plan.curriculum:
             self.exam = replace(self.exam, steps=self.curriculum.next_horizon)
-        self.writes = ranks.index() == 0
+        self.writes, self.setting = ranks.index() == 0, dict[str, Any]()
 
     def run(self) -> Standing:
         with writing(self.folder):
@@ -228,8 +242,7 @@ class _Training:
         if improved := value is not None and self._finite() and (now.validation is None or value < now.validation):
             now.validation = value
             if self.writes:
-                contents = {"origin": self.origin, "updates": now.updates, "validation": value}
-                checkpoints.save(self.folder / "best.safetensors", self.model, **contents)
+                self._write("best", updates=now.updates, validation=value)
         if now.status == "finished" and now.validation is None:
             now.status = "diverged"
         if self.writes and not console.is_terminal:
@@ -265,9 +278,14 @@ class _Training:
             "step": self.step.state(),
             "curriculum": asdict(self.curriculum),
             "ranks": ranks.gather(self.source.state()),
+            "setting": self.setting,
         }
         if self.writes and self._finite():
-            checkpoints.save(self.folder / "last.safetensors", self.model, origin=self.origin, resume=resume)
+            self._write("last", resume=resume)
+
+    def _write(self, name: str, **contents: Any) -> None:
+        path, frozen = self.folder / f"{name}.safetensors", self.exam.task.frozen_digest
+        checkpoints.save(path, self.model, origin=self.origin, frozen=frozen, **contents)
 
     def _restore(self) -> None:
         if not (path := self.folder / "last.safetensors").exists():
@@ -284,8 +302,14 @@ class _Training:
             raise UserError(
                 f"{path} cannot go on with {ranks.count()} process(es). Launch it as it was first launched."
             )
+        was = resume.get("setting") or setting.described(model=checkpoint.contents["model"])
+        setting.check_same(self.folder, was, self.setting)
         checkpoint.fill(self.model)
+        checkpoint.check_frozen(self.model, self.exam.task)
         self.standing = Standing(**resume["standing"])
+        rebudgeted = any(was.get(name, self.setting.get(name)) != self.setting.get(name) for name in setting.BUDGET)
+        if self.standing.status == "finished" and rebudgeted and self._progress() < 1:
+            self.standing.status = "running"
         self.step.restore(resume["step"])
         if self.plan.curriculum:
             self.curriculum = Curriculum(**resume["curriculum"])

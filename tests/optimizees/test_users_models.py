@@ -53,6 +53,11 @@ def normed():
     return Classifier(nn.Sequential(*layers, nn.BatchNorm1d(3), nn.LayerNorm(4), nn.Hardsigmoid()))
 
 
+def padded():
+    table = nn.Embedding(9, 4, padding_idx=-1)
+    return Classifier(table, lambda body, x: body(x.clamp(max=3) + 5))
+
+
 def mobilenet():
     from torchvision.models.mobilenetv3 import InvertedResidualConfig, MobileNetV3
 
@@ -78,6 +83,7 @@ MODELS = {
     "lstm": (lambda: Classifier(nn.LSTM(4, 4, batch_first=True), lambda body, x: body(x)[0]), "sequences"),
     "attention": (lambda: Classifier(nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True)), "sequences"),
     "sparse": (lambda: nn.Sequential(nn.Embedding(9, 2, sparse=True), nn.Flatten(), nn.Linear(6, 2, False)), "tokens"),
+    "padded": (padded, "tokens"),
     "torchvision": (mobilenet, "images"),
     "timm": (vit, "images"),
     "transformers": (bert, "text"),
@@ -112,7 +118,7 @@ def test_sgd_equals_torchs_and_leaves_the_model_alone(name):
     torch.testing.assert_close(steps[1].after.state.params[1], expected)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "padded"])  # Padding has a slope, but no gradient.
 def test_maml_equals_finite_differences_without_warnings(name):
     make, kind = MODELS[name]
     task, method = episodes(lambda *_: make(), kind).to("cpu", torch.float64), Method(SGD(lr=0.1), Start(learned=True))
@@ -193,3 +199,39 @@ def test_a_function_keeps_its_own_initialisation_and_a_module_warns_that_it_does
 def test_what_cannot_work_is_refused_at_the_start(network, kind, message):
     with pytest.raises(UserError, match=message):
         Trainer(updates=1).source(episodes(network, kind), Method(SGD(), Start(True)), Truncated(second_order=True))
+
+
+class Siamese(nn.Module):
+    """Its backbone stays in evaluation mode, by a `train` that returns nothing, and its norm runs twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone = nn.BatchNorm1d(3).requires_grad_(False)
+        self.norm, self.head = nn.BatchNorm1d(3), nn.Linear(24, 2)
+        self.backbone.running_mean.fill_(-2)
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.backbone.eval()
+
+    def forward(self, x):
+        return self.head(torch.cat([self.norm(self.backbone(x)) for _ in range(2)], 1).flatten(1))
+
+
+def test_statistics_are_measured_anew_only_where_training_changes_them():
+    optimizee, inputs = DatasetFitting(*data("sequences"), network=Siamese()).optimizee, torch.randn(1, 9, 3, 4)
+    found = optimizee.fresh_statistics(
+        optimizee.initial_params(Draws.of(0, "", range(1))), optimizee.initial_buffers(), inputs
+    )
+    torch.testing.assert_close(found["backbone.running_mean"], optimizee.initial_buffers()["backbone.running_mean"])
+    seen = optimizee.module.backbone(inputs[0])
+    torch.testing.assert_close(found["norm.running_mean"][0], seen.mean((0, 2)))
+    torch.testing.assert_close(found["norm.running_var"][0], seen.var((0, 2)))
+
+
+def test_a_layer_behind_a_closure_is_refused():
+    model = Classifier(nn.Linear(4, 4))
+    model.run = lambda _, x: model.body(x)
+    with pytest.raises(UserError, match=r"body\.weight through a closure"):
+        episodes(model)
+    assert model.body.weight.grad is None

@@ -386,3 +386,18 @@ def test_bad_betas_are_refused(betas, message):
 def test_another_optimizers_state_is_refused(other):
     with pytest.raises(UserError, match="not saved by"):
         TorchOptimizer(network().parameters(), rules.Adam()).load_state_dict(other(network().parameters()).state_dict())
+
+
+@pytest.mark.parametrize("switch", ["maximize", "amsgrad"])
+def test_a_switch_of_torchs_that_the_rule_lacks_is_refused(switch):
+    TorchOptimizer([{"params": network().parameters(), switch: False}], rules.Adam())
+    with pytest.raises(UserError, match=f"has no '{switch}'"):
+        TorchOptimizer([{"params": network().parameters(), switch: True}], rules.Adam())
+
+
+def test_the_state_of_weights_of_other_sizes_is_refused():
+    weight = torch.zeros(3)
+    weight.grad, optimizer = torch.ones(3), TorchOptimizer([weight], rules.Adam())
+    optimizer.step()
+    with pytest.raises(UserError, match="other sizes"):
+        TorchOptimizer([torch.zeros(4)], rules.Adam()).load_state_dict(optimizer.state_dict())

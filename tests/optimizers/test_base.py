@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, Poly
 from torch.testing import assert_close
 
 from metaopt import optimizers as rules
+from metaopt.arguments import checked_fields
 from metaopt.errors import UserError
 from metaopt.optimizers.adapter import TorchOptimizer
 
@@ -135,3 +136,16 @@ def test_repr_is_the_call_that_builds_the_rule():
     assert repr(rules.CoordinatewiseLSTM(width=4)) == "CoordinatewiseLSTM(width=4)"
     assert repr(rules.Grouped(rules={"*": rules.SGD(lr=0.1)})) == "Grouped(rules={'*': SGD(lr=0.1)})"
     assert "tensor" in repr(rules.SGD().replace(lr=torch.ones(2, 1)))
+
+
+def test_a_default_that_would_be_ignored_is_refused():
+    class Undecorated(rules.Adam):
+        beta1: float = 0.5
+
+    @checked_fields
+    class Unannotated(rules.Adam):
+        lr = 0.5
+
+    for kind in Undecorated, Unannotated:
+        with pytest.raises(UserError, match=r"= 0\.5 would be ignored"):
+            kind()

@@ -107,6 +107,7 @@ def test_scoring_equals_a_torch_loop_that_forgets_each_episode(make_episodes, ba
     task = make_episodes(batch_norm=batch_norm, network=partial(Conv4, filters=16, momentum=0.9))
     method, problems = Method(SGD(lr=0.05), Start(pretrained=True)), sample(task, 3)
     method.bind(task)
+    method.load_state_dict(method.state_dict())  # Its random weights will do as trained ones.
     method.solve(task, sample(task, 2, seed=1), 2, [{}], False)
     found, data = method.solve(task, problems, 3, [{}], False).metrics, problems.data
     for row in range(3):

@@ -146,3 +146,39 @@ def test_what_cannot_fit_in_memory_is_refused_before_it_starts(monkeypatch):
         Method(SGD()).bind(DatasetFitting(numbered(), batch_size=10**9))
     with pytest.raises(UserError, match="The optimizee needs"):
         DatasetFitting(numbered(), network=lambda *_: nn.Linear(2**14, 2**14))
+
+
+def test_ignored_labels_count_in_no_score():
+    inputs, labels, model = torch.randn(4001, 2), torch.randint(3, (4001,)), nn.Linear(2, 3)
+    labels[10:2000], labels[-1] = -100, -100
+    task = DatasetFitting(*[TensorDataset(inputs, labels)] * 3, network=lambda *_: model)
+    found = Exam(task, "test", 1, steps=0)(Method(SGD())).metrics
+    right = (model(inputs).argmax(1) == labels)[labels >= 0]
+    assert found["final_loss"].item() == pytest.approx(functional.cross_entropy(model(inputs), labels).item())
+    assert found["held_out_accuracy"].item() == pytest.approx(right.float().mean().item())
+    assert task.criterion(torch.randn(1, 2, 3), torch.full((1, 2), -100)) == 0
+
+
+def test_labels_that_teach_nothing_are_refused():
+    tokens = torch.randint(5, (10, 4))
+    with pytest.raises(UserError, match="shift them"):
+        DatasetFitting([{"input_ids": x, "labels": x} for x in tokens])
+    with pytest.raises(UserError, match="All labels of the test data set"):
+        DatasetFitting(numbered(), test=[(torch.zeros(1), -100)])
+
+
+def test_a_loss_may_take_derivatives_of_its_own():
+    def loss(weights):
+        x = torch.ones(2, requires_grad=True)
+        return torch.autograd.grad((weights * x).square().sum(), x, create_graph=True)[0].sum()
+
+    found = Exam(Function(loss, lambda: torch.ones(2)), "test", 2, steps=1)(Method(SGD(lr=0.125))).metrics["final_loss"]
+    assert found.tolist() == [[1.0], [1.0]]
+
+
+def test_problems_of_several_sizes_are_refused():
+    task = Function(
+        lambda weights, x: (weights * x).sum(), lambda: torch.ones(1), lambda: torch.randn(20).relu().unique()
+    )
+    with pytest.raises(UserError, match="differ in shape"):
+        task.sample(Draws.of(0, "", range(9)), "test")
