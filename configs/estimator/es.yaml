@@ -1,2 +1,3 @@
 name: es
 noise: 0.01
+second_order: false

@@ -1,2 +1,3 @@
 name: es_single
 noise: 0.01
+second_order: false

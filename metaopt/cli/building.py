@@ -12,13 +12,14 @@ import pydantic
 import torch
 
 from metaopt.cli.composing import guess
+from metaopt.cli.stored import origin_of
 from metaopt.cli.targets import called, imported, instantiated
-from metaopt.draws import key_of
+from metaopt.draws import key_of, seeded
 from metaopt.errors import UserError
 from metaopt.learners import LEARNERS
 from metaopt.optimizees import OPTIMIZEES
 from metaopt.optimizers import RULES, Rule
-from metaopt.tasks import TASKS, Function, Quadratics, StyleTransfer, Surface, Task
+from metaopt.tasks import TASKS, Episodes, Function, Quadratics, StyleTransfer, Surface, Task
 from metaopt.tasks.classification import Classification
 from metaopt.tasks.solver import Solver
 from metaopt.training import ESTIMATORS, Checkpoint, Estimator, Lessons, Looped, Method, Start
@@ -83,6 +84,38 @@ def build_task(config: Section) -> Task:
             raise UserError(f"task={section['name']} optimizes a plain vector, not a network. Leave out `optimizee`.")
         more["network"] = partial(make, "optimizee", config["optimizee"], OPTIMIZEES)
     return make("task", section, TASKS, **more)
+
+
+def build_task_on(device: torch.device, config: Section) -> Task:
+    with seeded(0, device):  # A user's data set may be drawn at random, and every run must find the same.
+        return build_task(config).to(device)
+
+
+def task_for(entry: str | Section, task: Task, config: Section, typed: set[str]) -> Task:
+    """On episodes, a listed checkpoint keeps its own network and batch norm, which belong to its method."""
+    name = _name_of(entry)
+    if not (isinstance(task, Episodes) and _is_checkpoint(name)):
+        return task
+    stored = origin_of(name).get("config", {})
+    if "batch_norm" not in stored.get("task", {}):
+        return task
+    own = {"task": {"batch_norm": stored["task"]["batch_norm"]}, "optimizee": stored["optimizee"]}
+    if "_target_" in repr([stored["optimizee"], config["optimizee"]]) or not config["optimizee"]:
+        own["optimizee"] = config["optimizee"]  # Nothing that is stored is imported.
+    for section, values in own.items():
+        own[section] = values and values | {k: x for k, x in config[section].items() if f"{section}.{k}" in typed}
+    own["task"] = config["task"] | own["task"] if "batch_norm" in config["task"] else config["task"]
+    return task if config | own == config else build_task_on(task.device, config | own)
+
+
+def _name_of(entry: str | Section) -> str:
+    return str(entry.get("name") if isinstance(entry, dict) else entry)
+
+
+def _is_checkpoint(name: str) -> bool:
+    return name not in RULES and (
+        name.endswith(".safetensors") or "/" in name or Path(name).is_dir() or name in shipped()
+    )
 
 
 def build_rule(where: str, section: Section) -> Rule:
@@ -151,10 +184,9 @@ def build_checkpoint(path: str | Path, task: Task) -> tuple[str, Solver]:
 
 def build_contestant(entry: str | Section, task: Task, start: Start) -> tuple[str, Solver, bool]:
     """An entry of `optimizers`: its label, its solver, and whether to tune it. A given `lr` is kept."""
-    section = entry if isinstance(entry, dict) else {"name": entry}
-    name = str(section.get("name"))
+    section, name = entry if isinstance(entry, dict) else {"name": entry}, _name_of(entry)
     arguments = {key: value for key, value in section.items() if key not in ("name", "label")}
-    if name not in RULES and (name.endswith(".safetensors") or "/" in name or Path(name).is_dir() or name in shipped()):
+    if _is_checkpoint(name):
         label, solver = build_checkpoint(name, task)
         if arguments:
             if not isinstance(solver, Method):

@@ -30,6 +30,7 @@ class Command:
         if not self.evaluation.tune_mean_loss:
             task.criteria = task.criteria[:1]
         self.solvers: dict[str, Solver] = {}
+        self.tasks: dict[str, Task] = {}
         self.tuned: list[str] = []
 
     def run(self, folder: Path, log: Log, origin: Section, result: Section) -> Comparison:
@@ -37,22 +38,25 @@ class Command:
         result["status"] = "finished"
         if len(self.solvers) == 1 and not self.tuned:
             settings = self.evaluation
-            exam = Exam(self.task, "validation", settings.tuning_tasks, settings.steps, purpose="validate")
+            exam = Exam(
+                next(iter(self.tasks.values())), "validation", settings.tuning_tasks, settings.steps, purpose="validate"
+            )
             validation = exam.validate(*self.solvers.values())
             result |= {"validation": validation} if math.isfinite(validation) else {"status": "diverged"}
         return self.score()
 
-    def enter(self, label: str, solver: Solver, tuned: bool = False) -> None:
-        solver.bind(self.task, self.general.seed)
+    def enter(self, label: str, solver: Solver, tuned: bool = False, task: Task | None = None) -> None:
+        solver.bind(task := task or self.task, self.general.seed)
         options = [label, f"{label} (tuned)" if tuned else label]
         options += [f"{label} ({n})" for n in range(2, len(self.solvers) + 2)]
         label = next(option for option in options if option not in self.solvers)
-        self.solvers[label] = solver
+        self.solvers[label], self.tasks[label] = solver, task
         self.tuned += [label] if tuned else []
 
     def enter_rivals(self, entries: Entries, start: Start) -> None:
         for entry in entries:
-            self.enter(*building.build_contestant(entry, self.task, start))
+            task = building.task_for(entry, self.task, self.config, self.general.typed)
+            self.enter(*building.build_contestant(entry, task, start), task)
         check_comparable({label: self.solvers[label] for label in self.tuned}, self.evaluation.tune)
 
     def score(self) -> Comparison:
@@ -62,7 +66,7 @@ class Command:
         size = settings.split, settings.tasks, settings.steps
         exam = Exam(self.task, *size, self.general.seed, curve_problems=settings.curve_tasks)
         grid = settings.tune, settings.rates_per_decade, settings.rates
-        comparison = compare(exam, self.solvers, self.tuned, settings.tuning_tasks, *grid)
+        comparison = compare(exam, self.solvers, self.tuned, settings.tuning_tasks, *grid, tasks=self.tasks)
         if settings.published is not None:
             next(iter(comparison.scores.values()))["published"] = settings.published
         return comparison
@@ -122,6 +126,10 @@ class Train(Command):
             self._plan_pretraining(self.model.start)
         elif isinstance(self.model, Learner) and (path := self._pretraining().checkpoint):
             self.model.embedding.load_state_dict(self._embedding_in(path).state_dict())
+        elif self._pretraining().checkpoint and "pretraining.checkpoint" in general.typed and "row" not in config:
+            raise UserError(
+                "This start is not pre-trained, so pretraining.checkpoint has no effect. Add start=pretrained."
+            )
 
     def run(self, folder: Path, log: Log, origin: Section, result: Section) -> Comparison:
         before = Standing("finished")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -33,6 +34,10 @@ _VALUED_FLAGS = "--cfg", "-c", "--package", "-p", "--config-dir", "-cd", "--conf
 _FLAGS = (*_MULTIRUN, *_VALUED_FLAGS, "--resolve", "--hydra-help")
 _MAY_IMPORT = re.compile(r"_target_|^\W*imports\b|\$|\\|^~|\bhydra[./@=]|(optimizers|baselines)\b.*\.", re.DOTALL)
 _HARMLESS = re.compile(r"hydra(/launcher|/sweeper|\.mode)=\w+|hydra\.(launcher|sweeper)\.\w+=-?\d+")
+_PATHS = (
+    *("data_dir", "run_dir", "resume", "init_from", "checkpoint", "pretraining.checkpoint"),
+    *("task.root", "task.path", "paper", "suite"),
+)
 _ENGINES = {
     "joblib": "joblib",
     "optuna": "optuna",
@@ -106,6 +111,15 @@ class CommandLine:
         values = [x.value() for x in self.parsed() if x.key_or_group == key and not x.is_sweep_override()]
         return getattr(values[-1], "text", values[-1]) if values else None
 
+    def sweeps(self, key: str) -> bool:
+        return any(x.key_or_group == key and x.is_sweep_override() for x in self.parsed())
+
+    @property
+    def choices(self) -> dict[str, str]:
+        """The file that is named for each group. A dict given under a group's name only sets keys."""
+        named = (x for x in self.parsed() if x.key_or_group in CHOICES and not x.is_sweep_override())
+        return {x.key_or_group: name for x in named if isinstance(name := getattr(x.value(), "text", x.value()), str)}
+
     def get_list(self, key: str) -> list[str] | None:
         """One value stands for a list of one."""
         given = self.get(key)
@@ -133,7 +147,7 @@ class CommandLine:
 
     def skeleton(self) -> dict[str, Any]:
         """The unresolved config that its choices of groups give."""
-        return self.composed([f"{group}={self.get(group)}" for group in CHOICES if self.get(group)])
+        return self.composed([f"{group}={name}" for group, name in self.choices.items()])
 
     def composed(self, overrides: list[str]) -> dict[str, Any]:
         path = [f"hydra.searchpath=[{quoted('file://' + self.config_dir)}]"] if self.config_dir else []
@@ -155,17 +169,7 @@ def quoted(text: object) -> str:
 def _quoted_if_path(override: str) -> str:
     """A path comes from the shell as it is, though spaces, '=', '~' or accents mean something else to Hydra."""
     key, _, value = override.partition("=")
-    paths: tuple[str, ...] = (
-        "data_dir",
-        "run_dir",
-        "resume",
-        "init_from",
-        "checkpoint",
-        "task.root",
-        "pretraining.checkpoint",
-    )
-    paths += "paper", "suite"
-    literal = key in paths and value not in ("", "null", "true", "false") and not re.search(r"""^['"]|,|\$\{""", value)
+    literal = key in _PATHS and value not in ("", "null", "true", "false") and not re.search(r"""^['"]|,|\$\{""", value)
     return f"{key}={quoted(value)}" if literal else override
 
 
@@ -182,6 +186,8 @@ def explained(line: CommandLine) -> Iterator[None]:
         known = [option for option in error.options or () if option[0] != "_"]
         remedy = "For a config of your own, add its folder with --config-dir."
         raise UserError(f"{unknown(group or 'config', name, known)} {remedy}") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"A config is not valid YAML: {' '.join(str(error).split())}. Correct that line.") from error
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no default. Set it: {error.full_key}=...") from error
     except (HydraException, OmegaConfBaseException) as error:

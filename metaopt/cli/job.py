@@ -10,24 +10,25 @@ from platform import python_version
 from typing import Any
 
 import torch
+from hydra import compose
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from metaopt.cli import run_folder
-from metaopt.cli.building import Section, build_device, build_task, checking
+from metaopt.cli.building import Section, build_device, build_task_on, checking
 from metaopt.cli.commands import COMMANDS, Command
 from metaopt.cli.composing import CHOICES, CommandLine, prepare
 from metaopt.cli.painter import draw
 from metaopt.cli.probe import Probe
 from metaopt.cli.settings import General, WandbSettings
-from metaopt.cli.stored import STORED
+from metaopt.cli.stored import STORED, check_targets, with_stored
 from metaopt.cli.targets import callback, imported
 from metaopt.console import console
-from metaopt.draws import seeded
 from metaopt.errors import UserError
 from metaopt.interrupts import terminating_gently
 from metaopt.kernels.backend import backend
+from metaopt.reporting.keys import key_in
 from metaopt.reporting.loggers import Logger, WandbLogger
 from metaopt.reporting.tables import print_scores
 from metaopt.training import on_each_step, ranks
@@ -41,9 +42,14 @@ _OUT_OF_MEMORY = (
 def run_job(line: CommandLine, composed: DictConfig) -> Section:
     """In a sweep, a job that fails is recorded as failed and the others go on."""
     prepare()  # A launcher may have started this process.
-    hydra, config = HydraConfig.get(), OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    hydra = HydraConfig.get()
+    choices = hydra.runtime.choices
+    if line.command != "train" and line.sweeps("checkpoint"):
+        with contextlib.suppress(UserError):  # The job fails on the same checkpoint, and records that.
+            composed, choices = _as_if_alone(line, [*hydra.overrides.task])
+    config = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     assert isinstance(config, dict)
-    job = _Job(line, {str(key): value for key, value in config.items()}, hydra)
+    job = _Job(line, {str(key): value for key, value in config.items()}, hydra, choices)
     try:
         with terminating_gently():
             return job.run()
@@ -56,15 +62,25 @@ def run_job(line: CommandLine, composed: DictConfig) -> Section:
         return job.record_refusal(failure)
 
 
+def _as_if_alone(line: CommandLine, overrides: list[str]) -> tuple[DictConfig, Any]:
+    """The config and choices of one job, with the settings of its own checkpoint beneath its overrides."""
+    alone = with_stored(CommandLine(line.command, overrides, line.other_flags, overrides))
+    composed = compose("config", alone.overrides, return_hydra_config=True)
+    with open_dict(composed):
+        return composed, composed.pop("hydra").runtime.choices
+
+
 class _Job:
-    def __init__(self, line: CommandLine, config: Section, hydra: Any) -> None:
+    def __init__(self, line: CommandLine, config: Section, hydra: Any, choices: Any) -> None:
         self.line, self.config, self.swept = line, config, hydra.mode == RunMode.MULTIRUN
+        if isinstance(config.get("experiment"), dict):
+            raise UserError("This experiment's keys would have no effect. Begin its file with: # @package _global_")
         with checking(""):
             self.general = General(**config)
         self.sweep = Path(hydra.sweep.dir).name if self.swept else None
         self.folder = Path(hydra.runtime.output_dir if self.swept else self.general.run_dir or run_folder.fresh_name())
         self.folder = self.folder.expanduser()
-        choices = {group: name for group in CHOICES if (name := hydra.runtime.choices.get(group))}
+        choices = {group: name for group in CHOICES if (name := choices.get(group))}
         self.record: Section = {"command": line.command, "choices": choices, "config": config}
         self.record |= {"data": None, "devices": []}
         self.record["typed"] = shlex.join(["metaopt", line.command, *self._arguments(hydra)])
@@ -84,8 +100,10 @@ class _Job:
             self.folder = ranks.gather(self.folder)[0]
             if ended := self._earlier_result():
                 return ended
-            with seeded(0, device):  # A user's data set may be drawn at random, and every run must find the same.
-                task = build_task(self.config).to(device)
+            self.general.typed = self._typed_keys()
+            if self.general.checkpoint and self.line.command != "train":
+                check_targets(self.general.checkpoint, self.config, self.general.typed)
+            task = build_task_on(device, self.config)
             self.record |= {"data": task.fingerprint, "devices": [_named(device)]}
             self._earlier_result()  # The data is known by now.
             command = (COMMANDS | {"probe": Probe})[self.line.command](self.config, self.general, task)
@@ -111,6 +129,11 @@ class _Job:
             return self.line.typed
         overrides: Any = OmegaConf.to_container(hydra.overrides.task)
         return [*(x for x in overrides if x != STORED), *self.line.other_flags]
+
+    def _typed_keys(self) -> set[str]:
+        """For a run that goes on, those of its first command."""
+        first = run_folder.read_record(self.folder) if (self.folder / "run.json").exists() else self.record
+        return {*map(key_in, shlex.split(first.get("typed", "")))}
 
     def _earlier_result(self) -> Section | None:
         if not ((self.swept or self.general.resume) and (self.folder / "run.json").exists()):

@@ -24,6 +24,7 @@ from metaopt.cli import painter
 from metaopt.cli.composing import CommandLine, explained, prepare, quoted
 from metaopt.cli.stored import with_stored
 from metaopt.cli.sweeps import batches, conclude, sweep_folder, sweeping
+from metaopt.cli.unread import check_all_read
 from metaopt.interrupts import terminating_gently
 
 _JOB = "metaopt.cli.job"
@@ -59,6 +60,7 @@ def _run(line: CommandLine) -> list[str]:
     """Returns the outcomes of the jobs that ran in this process."""
     statuses, errors = list[str](), list[Exception]()
     with explained(line):
+        check_all_read(line)
         line = with_stored(line)
 
         def job(config: DictConfig) -> float:

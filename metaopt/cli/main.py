@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def main(arguments: list[str] | None = None) -> int:
     if arguments is None:
         arguments = sys.argv[1:]
         atexit.register(gc.freeze)  # The last collection would take a second over what torch has imported.
+        os.environ.pop("MPLBACKEND", None)  # Pictures need none, and a notebook's may not be installed here.
     if not arguments or {"-h", "--help"} & set(arguments) or arguments == ["help"]:
         print(usage())
         return 0
@@ -61,6 +63,8 @@ def _run(command: str, arguments: list[str]) -> int:
 def _report(arguments: list[str]) -> int:
     from metaopt.reporting.report import write_report
 
+    if flags := [argument for argument in arguments if argument.startswith("-")]:
+        raise UserError(f"There is no flag '{flags[0]}'. Name runs' folders, and where to write as out=FOLDER.")
     folders = [Path(argument).expanduser() for argument in arguments if not argument.startswith("out=")]
     out = [Path(argument.removeprefix("out=")).expanduser() for argument in arguments if argument.startswith("out=")]
     print(*write_report(folders, out[-1] if out else None), sep="\n")

@@ -31,7 +31,7 @@ class Probe(Compare):
         for label in self.tuned:
             score = comparison.scores[label]
             rules[label] = rules[label].replace(lr=score["lr"], **score.get("tuned", {}))
-        task, seed, steps = self.task, self.general.seed, self.evaluation.steps
+        task, seed, steps = next(iter(self.tasks.values())), self.general.seed, self.evaluation.steps
         problem = task.sample(Draws.of(seed, "probe", range(1), task.device), self.evaluation.split)
         start = next(iter(self.methods.values())).begin(task, problem, steps)
         with seeded(key_of(seed, "probe"), task.device):

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from metaopt.cli.composing import CommandLine, explained, quoted, unknown
 from metaopt.cli.launch import launch, spread
-from metaopt.cli.run_folder import ENDED, Clash, read_record, status_of
+from metaopt.cli.run_folder import ENDED, Clash, free_to_change, read_record, status_of
 from metaopt.console import console
 from metaopt.errors import UserError
 from metaopt.files import writing
@@ -81,6 +81,8 @@ def run_rows(line: CommandLine, rows: dict[str, Row], folder: Path, announce: Ca
     for name in waiting:
         _check(line, name, rows[name])
     if ended := [name for name in asked if name not in waiting]:
+        for name in ended:
+            _check_unchanged(rows[name], folder / name)
         console.print(f"Already ended in {folder}: {', '.join(ended)}. To run a row anew, delete its folder.")
     if waiting:
         announce(waiting)
@@ -145,6 +147,14 @@ def _check(whole: CommandLine, name: str, row: Row) -> None:
                 line.composed(line.overrides)
     except UserError as error:
         raise UserError(f"In the row {name}: {error}") from error
+
+
+def _check_unchanged(row: Row, folder: Path) -> None:
+    """A paper's cells state what their rows ran with, but a suite's report would pass for the new command's."""
+    if not row.budget and (was := shlex.split(read_record(folder).get("typed", ""))):
+        for override in row.overrides:
+            if override not in was and not free_to_change(key_in(override)):
+                raise UserError(f"{folder} ran without {override}. Choose another run_dir, or other rows=[...].")
 
 
 def _run_row(name: str, row: Row, folder: Path, flags: list[str]) -> None:

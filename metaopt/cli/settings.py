@@ -26,6 +26,7 @@ class General(BaseModel):
     optimizers: Entries
     imports: list[str]
     callbacks: dict[str, Any]
+    typed: set[str] = set()  # The keys on the command line.
 
 
 class Evaluation(BaseModel, extra="forbid"):

@@ -10,9 +10,11 @@ from hydra.core.config_store import ConfigStore
 from metaopt.cli.composing import CHOICES, CommandLine, quoted
 from metaopt.cli.run_folder import check_command, read_record
 from metaopt.errors import UserError
+from metaopt.reporting.keys import flattened
 
 STORED, NOTHING_STORED = "stored=run", "stored=none"
 _EPISODE_KEYS = "ways", "shots", "queries", "batch_size", "batch_norm", "image_size"
+_IMAGE_KEYS = "batch_size", "image_size", "grey", "standardize"
 
 
 def with_stored(line: CommandLine) -> CommandLine:
@@ -28,7 +30,7 @@ def with_stored(line: CommandLine) -> CommandLine:
 def _resumed(line: CommandLine, folder: str) -> CommandLine:
     record = read_record(Path(folder).expanduser())
     check_command(Path(folder), record["command"], line.command)
-    chosen = line.given & {*CHOICES}
+    chosen = line.choices
     choices = {group: name for group, name in record["choices"].items() if group not in chosen}
     config = {key: x for key, x in record["config"].items() if key not in chosen}
     if "data_dir" in line.given and "task" in config:
@@ -38,17 +40,27 @@ def _resumed(line: CommandLine, folder: str) -> CommandLine:
 
 def _with_checkpoint(line: CommandLine, checkpoint: object) -> CommandLine:
     if not checkpoint:
-        if line.multirun and "checkpoint" in line.given and "task" not in line.given:
-            raise UserError("A sweep over checkpoints cannot take its task from them. Name it: task=...")
         return line
-    if own := sorted(key for key in line.given if key.partition(".")[0] in ("optimizer", "learner", "start")):
-        raise UserError(f"A checkpoint brings its own method, so {own[0]} would have no effect. Leave it out.")
-    from metaopt.training.checkpoints import Checkpoint
-
-    origin = Checkpoint.read(str(checkpoint)).contents.get("origin") or {}
-    if "config" in origin and NOTHING_STORED not in line.overrides:  # A shipped rule stores no task.
+    if NOTHING_STORED not in line.overrides and "config" in (origin := origin_of(str(checkpoint))):
         line = _as_trained(line, origin["choices"], origin["config"])
     return line.plus(["optimizer=none"], [])
+
+
+def origin_of(checkpoint: str) -> dict[str, Any]:
+    """Its run's `choices` and `config`. One that is shipped, or was trained from Python, has neither."""
+    from metaopt.training.checkpoints import Checkpoint
+
+    return Checkpoint.read(checkpoint).contents.get("origin") or {}
+
+
+def check_targets(checkpoint: str, config: dict[str, Any], typed: set[str]) -> None:
+    """A stored `_target_` is not followed, and another must not take its place unnoticed."""
+    stored, now = flattened(origin_of(checkpoint).get("config", {})), flattened(config)
+    for key, target in stored.items():
+        section = key.partition(".")[0]
+        brought = section in ("task", "optimizee") and not typed & {"task", "stored", section, key}
+        if brought and key.endswith("._target_") and now.get(key, target) != target:
+            raise UserError(f"{checkpoint} was trained with {key}={target}, and now it is {now[key]}. Type either one.")
 
 
 def _as_trained(line: CommandLine, choices: dict[str, str], config: dict[str, Any]) -> CommandLine:
@@ -57,23 +69,23 @@ def _as_trained(line: CommandLine, choices: dict[str, str], config: dict[str, An
     if config["data_dir"] and Path(str(config["data_dir"])).expanduser().is_dir():  # It may be another machine's.
         kept["data_dir"] = config["data_dir"]
     kept["task"] = {key: x for key, x in config["task"].items() if key != "data_dir"}
-    kept["evaluation"] = kept["evaluation"] | ({"published": None} if any("." in key for key in line.given) else {})
-    given = {group for group in ("task", "optimizee") if group in line.given and line.get(group) != choices[group]}
-    if "task" in given:
+    kept["evaluation"] = {key: x for key, x in config["evaluation"].items() if key != "tasks" or x}  # 0 scores nothing.
+    kept["evaluation"] |= {"published": None} if any("." in key for key in line.given) else {}
+    named = {*line.choices, *filter(line.sweeps, CHOICES)}
+    if "task" in named and line.choices.get("task") != choices["task"]:
         new = line.skeleton()
         episodes = "ways" in new["task"] and "ways" in config["task"]
-        kept["task"] = {
-            key: x for key, x in config["task"].items() if episodes and key in _EPISODE_KEYS and key in new["task"]
-        }
+        images = "standardize" in new["task"] and "standardize" in config["task"]
+        shared = _EPISODE_KEYS if episodes else _IMAGE_KEYS if images else ()
+        kept["task"] = {key: x for key, x in config["task"].items() if key in shared and key in new["task"]}
         kept["evaluation"] = {"steps": config["evaluation"]["steps"]} if episodes else {}
         if not (new["optimizee"] and config["optimizee"]):
-            given.add("optimizee")
+            named.add("optimizee")  # The new task brings its own.
     if "trainer.horizon" in line.given:
         kept["evaluation"].pop("steps", None)  # Then they follow it.
-    if "optimizee" in given:
+    if "optimizee" in named | line.given and line.get("optimizee") != choices["optimizee"]:
         del kept["optimizee"]
-    wanted = [group for group in ("task", "optimizee") if group not in given | line.given]
-    return _beneath(line, {group: choices[group] for group in wanted}, kept)
+    return _beneath(line, {group: choices[group] for group in ("task", "optimizee") if group not in named}, kept)
 
 
 def _beneath(line: CommandLine, choices: dict[str, str], config: dict[str, Any]) -> CommandLine:

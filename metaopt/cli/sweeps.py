@@ -25,7 +25,7 @@ def sweep_folder(line: CommandLine) -> Path | None:
         return folder
     if not line.multirun:
         return None
-    if any(x.key_or_group in ("resume", "run_dir") and x.is_sweep_override() for x in line.parsed()):
+    if line.sweeps("resume") or line.sweeps("run_dir"):
         raise UserError("A sweep has one folder, so resume and run_dir cannot be swept. Give one value.")
     if isinstance(resume, str):
         raise UserError(f"There is no sweep in {folder}. Name a folder that holds sweep.json, or leave out -m.")

@@ -28,7 +28,7 @@ from metaopt.data.splits import SPLITS, check_disjoint
 from metaopt.errors import UserError
 from metaopt.files import atomic, cache_dir
 
-FORMAT_VERSION = 1  # Goes up whenever the same source would give another file.
+FORMAT_VERSION = 2  # Goes up whenever the same source would give another file.
 MAX_BYTES = 32 * 2**30
 
 Classes = Mapping[str, Sequence[Callable[[], np.ndarray]]]

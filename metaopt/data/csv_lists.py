@@ -6,16 +6,26 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import PureWindowsPath
+from typing import NamedTuple
 
 from metaopt.data.sources import Source, topmost
+from metaopt.data.splits import split_named
 from metaopt.errors import UserError
 
 _COLUMNS = ("filename", "label")
 _SYNONYMS = {  # In order of preference.
     "filename": ("filepath", "path", "file", "imagepath", "imagename", "image", "imageid", "id"),
     "label": ("labels", "class", "classname", "category", "target"),
+    "split": ("subset", "set", "partition"),
 }
 _SEPARATORS = ",;\t| "
+
+
+class _Row(NamedTuple):
+    filename: str  # In lower case, as the label is.
+    label: str
+    where: str
+    split: str | None
 
 
 def listed_images(tables: Mapping[str, Source], files: list[Source], advice: str) -> dict[str, dict[str, list[Source]]]:
@@ -26,45 +36,60 @@ def listed_images(tables: Mapping[str, Source], files: list[Source], advice: str
             for name in (whole := _plain(file.name)), whole.rpartition(".")[0]:
                 by_name[name].append(file)
 
-    def classes(table: Source) -> dict[str, list[Source]]:
-        found, seen = defaultdict(list), set()
-        for filename, label, where in sorted(_labelled(table), key=lambda row: row[:2]):
+    seen: dict[tuple[str, ...], str] = {}
+
+    def classes(split: str, table: Source) -> dict[str, list[Source]]:
+        found = defaultdict(list)
+        for filename, label, where, own in sorted(_labelled(table), key=lambda row: row[:2]):
             path = PureWindowsPath(filename)  # Takes either kind of slash.
             if not (copies := by_name.get(path.name)):
                 raise UserError(f"{table.location} lists {filename}, which is not in the data set's folder. {advice}")
-            file = copies[0] if len(copies) == 1 else _best_fit(copies, path, label)
+            file = copies[0] if len(copies) == 1 else _best_fit(copies, path, label, split or own)
             if file.parts in seen:
-                raise UserError(f"{where}: {filename} is listed twice. Remove one of the rows.")
-            seen.add(file.parts)
+                raise UserError(
+                    f"{where}: {filename} is listed twice, first in {seen[file.parts]}. Remove one of the rows, or "
+                    "give each file's folder."
+                )
+            seen[file.parts] = where
             found[label].append(file)
         return found
 
-    return {key: classes(table) for key, table in tables.items()}
+    return {key: classes(key, table) for key, table in tables.items()}
 
 
-def _best_fit(copies: list[Source], path: PureWindowsPath, label: str) -> Source:
-    """Of files with one name, the one whose folders agree longest with the listed path, or else with the label."""
+def class_splits(tables: Mapping[str | None, Source]) -> dict[str, str]:
+    """Each label's split, by its table's key or a column named `split`. Empty unless the tables divide the classes."""
+    try:
+        pairs = {(row.label, key or row.split) for key, table in tables.items() for row in _labelled(table)}
+    except UserError:  # Any table may lie beside class folders.
+        return {}
+    splits = {label: split for label, split in pairs if split}
+    return splits if len(splits) == len(pairs) and {"train", "test"} <= {*splits.values()} else {}
 
-    def fit(file: Source) -> tuple[int, bool]:
+
+def _best_fit(copies: list[Source], path: PureWindowsPath, label: str, split: str | None) -> Source:
+    """Of files with one name, the one whose folders agree best with the listed path, then the label, then the split."""
+
+    def fit(file: Source) -> tuple[int, bool, bool]:
         folders = [_plain(part) for part in reversed(file.parts[:-1])]
         agree = [a == b for a, b in zip(folders, reversed(path.parts[:-1]), strict=False)]
-        return [*agree, False].index(False), label in folders
+        named = {split_named(word) for word in re.findall("[a-z]+", " ".join(folders))} - {None}
+        return [*agree, False].index(False), label in folders, split in named
 
     best = max(map(fit, copies))
     return topmost([file for file in copies if fit(file) == best])
 
 
-def _labelled(table: Source) -> list[tuple[str, str, str]]:
-    """Each row's file name and label, both in lower case, and its place."""
+def _labelled(table: Source) -> list[_Row]:
     labels = []
-    for line, filename, label in _rows(table):
-        where = f"{table.location}, line {line}"
+    for line, cells in _rows(table):
+        filename, label, where = cells.get("filename", ""), cells.get("label", ""), f"{table.location}, line {line}"
         if not filename or not label or _is_cut_off(label, filename):
             raise UserError(
                 f"{where}: the row is incomplete (filename {filename!r}, label {label!r}). "
                 "Complete or remove it; if the file is cut off, fetch it again."
             )
-        labels.append((filename, label, where))
+        labels.append(_Row(filename, label, where, split_named(cells.get("split", ""))))
     if not labels:
         raise table.unreadable("it lists no images")
     return labels
@@ -76,15 +101,14 @@ def _is_cut_off(label: str, filename: str) -> bool:
     return wordnet_id is not None and wordnet_id[0][:-1].startswith(label)
 
 
-def _rows(table: Source) -> Iterator[tuple[int, str, str]]:
+def _rows(table: Source) -> Iterator[tuple[int, dict[str, str]]]:
     lines = table.lines()
     try:
         start, separator, header = _find_header(lines, table)
         for number, line in enumerate(lines[start:], start + 1):
             cells = _cells(line, separator)
             if any(cells) and not line.startswith("#") and _column_names(cells) != header:
-                row = dict(zip(header, cells, strict=False))
-                yield number, row.get("filename", ""), row.get("label", "")
+                yield number, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise table.unreadable(error) from error
 

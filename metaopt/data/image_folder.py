@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from metaopt.data.cache import Classes, ClassImages, cached, decoders
-from metaopt.data.csv_lists import listed_images
+from metaopt.data.csv_lists import class_splits, listed_images
 from metaopt.data.images import ImageFormat
 from metaopt.data.sources import IMAGE_SUFFIXES, Folder, Source
 from metaopt.data.splits import SPLITS, missing_splits, split_files, split_named
@@ -58,8 +58,15 @@ def _given_splits(files: list[Source], root: Path) -> Mapping[Any, Sorted]:
     splits = _own_splits(folders)
     named: dict[Any, Source] = split_files(tables, ".csv")
     classless = splits == {} or (splits is None and len(folders) < (_FEWEST_CLASSES if named else 2))
-    if classless and (named or len(tables) == 1):
-        return listed_images(named or {None: tables[0]}, images, "Add the image, or remove the row.")
+    lists = named or ({None: tables[0]} if len(tables) == 1 else {})
+    in_folders = any(len(classes) > 1 for classes in (splits or {}).values())  # Unpacking often leaves train/train/.
+    own = {} if in_folders else class_splits(lists)
+    if lists and (classless or own):
+        listed = listed_images(lists, images, "Add the image, or remove the row.")
+        if named or not own:
+            return listed
+        (classes,) = listed.values()
+        return {split: {name: x for name, x in classes.items() if own[name] == split} for split in {*own.values()}}
     if splits is not None:
         return splits
     if len(folders) == 1 and all(len(file.parts) > 2 for file in images):  # An archive's own top folder.

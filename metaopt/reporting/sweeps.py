@@ -39,7 +39,7 @@ def sweep_table(arguments: list[str], runs: list[Run], title: str = "") -> Table
         {"config": index + 1}
         | {key: _shown(value) for key, value in values[index].items()}
         | {"validation": validations[index]}
-        | _figure(seeds)
+        | _figures(seeds)
         | {"runs": ", ".join(f"{n} {status}" for status, n in Counter(run.status for run in seeds).items())}
         for index, seeds in enumerate(groups)
     ]
@@ -80,14 +80,19 @@ def _validation(seeds: list[Run]) -> Estimate | None:
     return over_seeds(values) if any(value is not None for value in values) else None
 
 
-def _figure(seeds: list[Run]) -> Row:
-    """The main figure of each run's first score."""
-    figures = [main_figure(next(iter(run.scores.values()))) for run in seeds if run.status == "finished" and run.scores]
-    if not figures:
+def _figures(seeds: list[Run]) -> Row:
+    """The main figure of what was trained or evaluated, or of each method that was compared."""
+    scores = [run.scores for run in seeds if run.status == "finished" and run.scores]
+    if not scores:
         return {}
-    name, first = figures[0]
-    values = [figure.value for _, figure in figures] + [None for run in seeds if run.status == "diverged"]
-    return {name: replace(over_seeds(values), share=first.share)}
+    several = len(scores[0]) > 1 and seeds[0].result.get("command") in ("compare", "probe")
+    row: Row = {}
+    for index, label in enumerate(list(scores[0])[: None if several else 1]):
+        figures = [main_figure(list(score.values())[index]) for score in scores]
+        name, first = figures[0]
+        values = [figure.value for _, figure in figures] + [None for run in seeds if run.status == "diverged"]
+        row[f"{label}: {name}" if several else name] = replace(over_seeds(values), share=first.share)
+    return row
 
 
 def _settings(run: Run) -> Settings:

@@ -128,7 +128,8 @@ class Reptile(Estimator):
     def check(self, method: Method, horizon: int, window: int) -> None:
         if not method.start.learned or method.start.head != "network" or list(method.rule.parameters()):
             raise UserError(
-                "Reptile learns a start and nothing else. Use start=learned with a hand-designed optimizer."
+                "Reptile learns a start and nothing else. Use start.learned=true and start.head=network, with a "
+                "hand-designed optimizer."
             )
         if window < horizon:
             raise UserError("Reptile takes whole unrolls. Set trainer.unroll to trainer.horizon.")

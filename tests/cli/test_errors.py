@@ -45,6 +45,13 @@ def refusal(said):
         ("train task=image_folder task.root=nowhere", "nowhere is not a folder. Set task.root"),
         ("train resume=nowhere", "run.json is missing"),
         ("evaluate", "has to be trained first"),
+        ("evaluate optimizer=adam init_from=a", "Use checkpoint=RUN"),
+        ("compare optimizer=adam optimizer.lr=0.5", "optimizers=[{name:adam"),
+        ("compare start=learned", "start would have no effect"),
+        ("train optimizers=[sgd]", "evaluation.baselines"),
+        ("train pretraining.checkpoint=a", "Add start=pretrained"),
+        ("train task=omniglot learner=protonet start=pretrained", "A learner has no start"),
+        ("report a --out b", "out=FOLDER"),
         ("evaluate checkpoint=nowhere", "There is no checkpoint"),
         ("evaluate checkpoint=a optimizer.lr=1", "optimizer.lr would have no effect"),
         ("report nowhere", "Name the folder"),
@@ -91,3 +98,10 @@ assert [main(line.split()) for line in {lines}] == [0, 2, 2, 2, 2]
 assert not {{"torch", "matplotlib", "wandb", "numba"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
+
+
+@pytest.mark.parametrize(("text", "words"), [("seed: 3", "# @package _global_"), ("a:\n\tb: 1", "not valid YAML")])
+def test_a_preset_that_would_not_apply_is_refused(metaopt, text, words):
+    Path("own/experiment").mkdir(parents=True)
+    Path("own/experiment/mine.yaml").write_text(text)
+    assert words in refusal(metaopt("train --config-dir own experiment=mine", status=2))

@@ -61,7 +61,7 @@ def test_sigterm_saves_and_the_hint_resumes(interrupted, trained, metaopt, resul
 def test_a_late_ctrl_c_stops_the_run_and_keeps_its_training(moment, quadratics, trained, metaopt, on_row, numbers):
     with pytest.MonkeyPatch.context() as patch:
         if moment == "scoring":
-            patch.setattr(commands, "compare", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+            patch.setattr(commands, "compare", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
         else:
             on_row(6, send(signal.SIGINT))
         metaopt(f"train {quadratics} run_dir=run", status=130)

@@ -189,3 +189,36 @@ def test_images_that_would_be_lost_or_black_are_named(root, paint, caplog, monke
     with pytest.raises(UserError, match=r"1\.tif holds floats up to 0\.5"):
         load_all(root)
     assert "2.HEIC are skipped" in caplog.text
+
+
+OWN_SPLIT = {"train": {"a": [0], "b": [1], "c": [2], "d": [3]}, "validation": {"e": [4]}, "test": {"f": [5]}}
+
+
+@pytest.mark.parametrize("path", ["{label}/{label}.png", "images/{label}.png"])
+@pytest.mark.parametrize("table", ["{split}.csv", "all.csv"])
+def test_tables_that_divide_the_classes_are_followed(root, paint, path, table):
+    for split, classes in OWN_SPLIT.items():
+        for label, (value,) in classes.items():
+            paint(root / path.format(label=label), (value,) * 3)
+            with (root / table.format(split=split)).open("a") as file:
+                file.write(f"filename,label,Split\n{label}.png,{label},{split.title()}\n")
+    assert shades(root) == OWN_SPLIT
+
+
+def test_a_split_of_images_and_not_of_classes_is_passed_over(root, paint):
+    for n in range(20):
+        paint(root / f"c{n // 2}" / f"{n}.png", (n,) * 3)
+    before = shades(root)
+    rows = (f"{n}.png,c{n // 2},{'test' if n % 2 else 'train'}\n" for n in range(20))
+    (root / "all.csv").write_text("filename,label,split\n" + "".join(rows))
+    assert shades(root) == before
+
+
+def test_a_bare_name_is_the_image_of_its_own_split(root, paint):
+    for value, (split, folder) in enumerate({"train": "train_images", "val": "val", "test": "test/test"}.items()):
+        paint(root / folder / "0.png", (value,) * 3)
+        (root / f"{split}.csv").write_text(f"filename,label\n0.png,c{value}")
+    assert shades(root) == {"train": {"c0": [0]}, "validation": {"c1": [1]}, "test": {"c2": [2]}}
+    (root / "val" / "0.png").rename(root / "train_images" / "1.png")
+    with pytest.raises(UserError, match="listed twice, first in"):
+        shades(root)
