@@ -21,6 +21,7 @@ from metaopt.optimizees import OPTIMIZEES
 from metaopt.optimizers import RULES, Rule
 from metaopt.tasks import TASKS, Episodes, Function, Quadratics, StyleTransfer, Surface, Task
 from metaopt.tasks.classification import Classification
+from metaopt.tasks.images import Images
 from metaopt.tasks.solver import Solver
 from metaopt.training import ESTIMATORS, Checkpoint, Estimator, Lessons, Looped, Method, Start
 from metaopt.training.checkpoints import shipped
@@ -156,6 +157,8 @@ def build_lessons(config: Section, task: Task) -> Lessons:
         chooser = random.Random(key_of(config["seed"], "mixture", number))
         for _ in range(family.count):
             drawn = {"task": _drawn(family.task, chooser), "optimizee": _drawn(family.optimizee, chooser)}
+            if config["data_dir"] and _reads_data(TASKS.get(drawn["task"].get("name", ""))):
+                drawn["task"].setdefault("data_dir", config["data_dir"])
             tasks.append(build_task(drawn).to(task.device))
     teacher = build_rule("teacher", config["teacher"]) if config["imitation"] else None
     with checking(""):
@@ -169,6 +172,10 @@ class _Family(pydantic.BaseModel, extra="forbid"):
     task: Section
     optimizee: Section = {}
     count: Annotated[int, pydantic.Field(ge=1, le=1000)] = 1
+
+
+def _reads_data(kind: Any) -> bool:
+    return bool(kind) and (issubclass(kind, Images) or "data_dir" in inspect.signature(kind).parameters)
 
 
 def _drawn(section: Section, chooser: random.Random) -> Section:

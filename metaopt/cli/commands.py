@@ -121,7 +121,8 @@ class Train(Command):
         self.enter_rivals(self.evaluation.baselines, getattr(self.model, "start", Start()))
         self.pretrain: Callable[[Path, Log, Section], Standing] | None = None
         if general.init_from:
-            Checkpoint.read(general.init_from).fill(self.model)
+            (first := Checkpoint.read(general.init_from)).fill(self.model)
+            first.check_suits(self.model, task)
         elif isinstance(self.model, Method) and self.model.start.pretrained:
             self._plan_pretraining(self.model.start)
         elif isinstance(self.model, Learner) and (path := self._pretraining().checkpoint):

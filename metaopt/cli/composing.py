@@ -222,7 +222,7 @@ def _unknown_key(key: str, config: dict[str, Any]) -> str:
     if key.startswith("hydra."):
         return f"There is no key '{key}' in this config. Add --cfg hydra to list Hydra's keys."
     known, section = list(flattened(config)), key.rpartition(".")[0]
-    if any(name.startswith(f"{key}.") for name in known):
+    if any(f"{name}.".startswith(f"{key}.") for name in known):
         return f"{key}={{...}} has a key that {key} lacks. To add it, write ++{key}={{...}}."
     near = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
     remedy = f"{section} has: {', '.join(near)}." if section and near else "Add --cfg job to list the keys."

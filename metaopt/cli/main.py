@@ -49,6 +49,8 @@ def _run(command: str, arguments: list[str]) -> int:
 
     prepare()
     line = CommandLine.parse(command, arguments)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and (command == "reproduce" or line.multirun or "suite" in line.given):
+        raise UserError("torchrun's processes share one run. To spread many runs, use a launcher: hydra/launcher=...")
     if command == "reproduce":
         from metaopt.cli.reproduce import reproduce
 

@@ -82,7 +82,7 @@ def run_rows(line: CommandLine, rows: dict[str, Row], folder: Path, announce: Ca
         _check(line, name, rows[name])
     if ended := [name for name in asked if name not in waiting]:
         for name in ended:
-            _check_unchanged(rows[name], folder / name)
+            _check_unchanged(rows[name], folder / name, pooled=bool(waiting))
         console.print(f"Already ended in {folder}: {', '.join(ended)}. To run a row anew, delete its folder.")
     if waiting:
         announce(waiting)
@@ -149,12 +149,14 @@ def _check(whole: CommandLine, name: str, row: Row) -> None:
         raise UserError(f"In the row {name}: {error}") from error
 
 
-def _check_unchanged(row: Row, folder: Path) -> None:
+def _check_unchanged(row: Row, folder: Path, pooled: bool) -> None:
     """A paper's cells state what their rows ran with, but a suite's report would pass for the new command's."""
     if not row.budget and (was := shlex.split(read_record(folder).get("typed", ""))):
-        for override in row.overrides:
-            if override not in was and not free_to_change(key_in(override)):
-                raise UserError(f"{folder} ran without {override}. Choose another run_dir, or other rows=[...].")
+        old, new = ({key_in(x): x for x in line if "=" in x and x[0] != "-"} for line in (was, row.overrides))
+        for key in old | new if pooled else new:
+            if old.get(key) != new.get(key) and not free_to_change(key):
+                setting = f"without {new[key]}" if key in new else f"with {old[key]}"
+                raise UserError(f"{folder} ran {setting}. Choose another run_dir, or other rows=[...].")
 
 
 def _run_row(name: str, row: Row, folder: Path, flags: list[str]) -> None:

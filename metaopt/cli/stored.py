@@ -1,6 +1,7 @@
 """Puts the settings of an earlier run beneath the command line. They are data: nothing they name is imported."""
 
 import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ def _resumed(line: CommandLine, folder: str) -> CommandLine:
 
 
 def _with_checkpoint(line: CommandLine, checkpoint: object) -> CommandLine:
+    if line.sweeps("checkpoint"):  # Each job gets its checkpoint's task later, so Hydra cannot check its keys now.
+        return replace(line, overrides=[re.sub(r"^(?=(task|optimizee)\.)", "++", x) for x in line.overrides])
     if not checkpoint:
         return line
     if NOTHING_STORED not in line.overrides and "config" in (origin := origin_of(str(checkpoint))):
@@ -55,12 +58,17 @@ def origin_of(checkpoint: str) -> dict[str, Any]:
 
 def check_targets(checkpoint: str, config: dict[str, Any], typed: set[str]) -> None:
     """A stored `_target_` is not followed, and another must not take its place unnoticed."""
+    if typed & {"task", "stored"}:
+        return
     stored, now = flattened(origin_of(checkpoint).get("config", {})), flattened(config)
     for key, target in stored.items():
         section = key.partition(".")[0]
-        brought = section in ("task", "optimizee") and not typed & {"task", "stored", section, key}
-        if brought and key.endswith("._target_") and now.get(key, target) != target:
-            raise UserError(f"{checkpoint} was trained with {key}={target}, and now it is {now[key]}. Type either one.")
+        brought = section in ("task", "optimizee") and not any(f"{key}.".startswith(f"{x}.") for x in typed)
+        if brought and key.endswith("._target_") and now.get(key) != target:
+            raise UserError(
+                f"{checkpoint} was trained with {key}={target}, which is never imported from a file. Check it, and "
+                f"add it to the command: {shlex.quote(f'++{key}={target}')}"
+            )
 
 
 def _as_trained(line: CommandLine, choices: dict[str, str], config: dict[str, Any]) -> CommandLine:

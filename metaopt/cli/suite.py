@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, PositiveInt
 
-from metaopt.cli.composing import CommandLine
+from metaopt.cli.composing import CommandLine, explained
 from metaopt.cli.rows import Name, Overrides, Row, folder_of, passed_on, read_plan, reporting, run_rows
 from metaopt.cli.run_folder import fresh_name
 from metaopt.cli.stored import NOTHING_STORED
@@ -31,6 +31,12 @@ def compare_on_suite(line: CommandLine) -> int:
             )
     shared = [NOTHING_STORED, f"evaluation.steps={suite.steps}", *suite.overrides]
     rows = {name: Row("compare", [*shared, *own, *typed]) for name, own in suite.problems.items()}
+    for name, row in rows.items():
+        with explained(own := CommandLine.parse("compare", [*row.overrides, *line.other_flags])):
+            if "ways" in own.skeleton()["task"]:
+                raise UserError(
+                    f"A suite compares losses, and {name} has episodes. Compare on it alone, or in a sweep."
+                )
     status = run_rows(line, rows, folder, lambda names: console.print(f"To run: {', '.join(names)}."))
     with reporting(folder):
         write_suite(folder, title, list(rows), str(line.get("reference") or "adam"), beside)

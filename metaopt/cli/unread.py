@@ -21,6 +21,8 @@ def check_all_read(line: CommandLine) -> None:
             refuse("A learner has no start", ("start",), "Give it a first embedding: pretraining.checkpoint=RUN.")
         return
     refuse(f"`{line.command}` trains nothing", ("init_from",), "Use checkpoint=RUN.")
-    if line.command != "evaluate":
+    if line.command == "evaluate":
+        refuse("`evaluate` scores one method", ("optimizers",), "Use `metaopt compare`.")
+    else:
         remedy = "List what it should take, as in 'optimizers=[{name:adam,lr:0.1},RUN]'."
         refuse(f"`{line.command}` takes `optimizers` and a checkpoint", _METHOD, remedy)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from metaopt.data.splits import SPLITS, check_disjoint
 from metaopt.draws import seeded
 from metaopt.errors import UserError
 
@@ -18,6 +19,7 @@ Collate = Callable[[list[Any]], Any]
 
 MAX_BYTES = 4 * 2**30
 MAX_EXAMPLES = 2_000_000
+_NO_DATASETS = str, Mapping, DataLoader
 _TARGET_KEYS = "labels", "label", "targets", "target", "y"
 _ITEMS = f"Each item must be (inputs, target), or a dict with one of the keys {', '.join(_TARGET_KEYS)}."
 
@@ -43,10 +45,18 @@ class Examples(NamedTuple):
         return tree_map(lambda x: x[numbers], self)
 
 
-def read_datasets(datasets: dict[str, Any], collate: Collate) -> dict[str, Examples]:
-    """By split. Targets that are strings become numbers, in alphabetical order. Random transforms are drawn once."""
+def read_datasets(datasets: dict[str, Any], collate: Collate, disjoint: bool = False) -> dict[str, Examples]:
+    """By split. Random transforms are drawn once.
+
+    Targets that are strings become numbers, in alphabetical order. With `disjoint`, none may occur in two splits.
+    Numbers may, since each split may count its classes from 0.
+    """
     splits = {split: _read(dataset, split, collate) for split, dataset in datasets.items()}
     if all(isinstance(name, str) for x in splits.values() for name in tree_leaves(x.targets)):
+        if disjoint:
+            check_disjoint(
+                {split: {*splits[split].targets} if split in splits else () for split in SPLITS}, "these data sets"
+            )
         names = np.unique([name for x in splits.values() for name in x.targets])
         splits = {k: x._replace(targets=torch.from_numpy(names.searchsorted(x.targets))) for k, x in splits.items()}
     for split, examples in splits.items():
@@ -60,13 +70,23 @@ def _read(dataset: Any, split: str, collate: Collate) -> Examples:
         if not items:
             raise UserError(f"The {split} data set is empty. Add examples.")
         try:
-            batch = collate(items)
+            batch = collate([*map(_with_tensors, items)] if collate is default_collate else items)
         except (RuntimeError, TypeError, ValueError, KeyError) as error:
             raise UserError(
                 f"The items of the {split} data set cannot be stacked: {str(error)[:200]}. Give the data set a "
                 "transform that makes tensors of one shape, or pass a `collate` function that pads them."
             ) from error
     return Examples(*_divided(batch, split))
+
+
+def _with_tensors(item: Any) -> Any:
+    """Hugging Face's rows hold lists of numbers, which torch would stack along the wrong axis."""
+    if not isinstance(item, Mapping):
+        return item
+    return {
+        key: torch.tensor(x) if isinstance(x, list) and x and isinstance(x[0], int | float) else x
+        for key, x in item.items()
+    }
 
 
 def _check(examples: Examples, split: str) -> None:
@@ -80,7 +100,7 @@ def _check(examples: Examples, split: str) -> None:
 
 def _within_limits(dataset: Any, split: str) -> Iterator[Any]:
     """With a known length, the first item tells whether all will fit."""
-    if not any(hasattr(dataset, name) for name in ("__getitem__", "__iter__")) or isinstance(dataset, str | Mapping):
+    if not any(hasattr(dataset, name) for name in ("__getitem__", "__iter__")) or isinstance(dataset, _NO_DATASETS):
         raise UserError(f"The {split} data set is a {type(dataset).__name__}. Give a Dataset or a list. {_ITEMS}")
     streamed = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__")
     length, size = 0 if streamed else len(dataset), 0

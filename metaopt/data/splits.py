@@ -43,7 +43,7 @@ def missing_splits(found: Collection[str]) -> str:
     return " and ".join(split for split in SPLITS if split not in found)
 
 
-def check_disjoint(splits: Mapping[str, Collection[str]], root: Path) -> None:
+def check_disjoint(splits: Mapping[str, Collection[str]], root: Path | str) -> None:
     """Names that differ only in letter case or outer spaces are one class."""
     names = {split: {name.strip().casefold(): name for name in splits[split]} for split in SPLITS}
     for first, second in combinations(SPLITS, 2):

@@ -1,13 +1,15 @@
 """What every learner is: an embedding, and a way to label queries from the embedded support set."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, cast, dataclass_transform
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map
 
 from metaopt.arguments import Count, Positive, check_defaults, checked_fields, register
@@ -30,6 +32,23 @@ def learner[L: type[Learner]](name: str) -> Callable[[L], L]:
 
 def cosines(a: Tensor, b: Tensor) -> Tensor:
     return functional.normalize(a, dim=-1) @ functional.normalize(b, dim=-1).mT
+
+
+@contextmanager
+def _scoring(learner: nn.Module, transductive: bool) -> Iterator[None]:
+    """Puts its own layers in evaluation mode. A transductive batch norm uses the batch, and remembers none of it."""
+    modes = {layer: layer.training for layer in learner.modules()}
+    norms = {x: x.track_running_stats for x in modes if transductive and isinstance(x, _BatchNorm) and x.training}
+    learner.eval()
+    for norm in norms:
+        norm.training, norm.track_running_stats = True, False
+    try:
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+        for norm, tracking in norms.items():
+            norm.track_running_stats = tracking
 
 
 @checked_fields
@@ -67,9 +86,9 @@ class Learner(Solver):
         if hasattr(self, "embedding"):
             return self.embedding.check_fits(task.layout.body)
         _, features = task.layout.shapes[task.optimizee.head[0]]
-        whole = task.initial_params(Draws.of(seed, "start", range(1), task.device))
+        whole = task.initial_params(draws := Draws.of(seed, "start", range(1), task.device))
         params = task.layout.body.flatten(task.layout.unflatten(whole))
-        self.embedding: Weights = Weights(params, task.initial_buffers(), learned=params.numel() > 0)
+        self.embedding: Weights = Weights(params, task.buffers_for(draws), learned=params.numel() > 0)
         self.build(task, features)
         self.to(task.device, task.dtype)
 
@@ -89,7 +108,8 @@ class Learner(Solver):
 
     def solve(self, task: Task, problems: Problems, steps: int, grid: Grid, detailed: bool) -> Outcome:
         task = cast(Episodes, task)
-        return Outcome(task.judge(self._answer(task, problems, train=False), problems), {})
+        with _scoring(self, task.transductive):
+            return Outcome(task.judge(self._answer(task, problems, train=False), problems), {})
 
     def embed(self, task: Episodes, images: Any, train: bool) -> Tensor:
         """Training updates the running statistics. Scoring uses them, unless the task is transductive."""

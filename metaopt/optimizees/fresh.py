@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedBuffer, is_lazy
 
 from metaopt.errors import UserError
 from metaopt.memory import check_fits
@@ -51,7 +51,8 @@ def _within_memory(function: Callable[..., nn.Module], *arguments: Any) -> nn.Mo
 def copied(module: nn.Module) -> nn.Module:
     """On the CPU. Layers such as `weight_norm` keep their latest result, whose graph cannot be copied."""
     results = (x for layer in module.modules() for x in vars(layer).values() if isinstance(x, Tensor) and not x.is_leaf)
-    return copy.deepcopy(module, {id(x): x.detach().clone() for x in results}).cpu()
+    unset = {id(x): UninitializedBuffer() for x in module.buffers() if is_lazy(x)}  # Nor can these.
+    return copy.deepcopy(module, {id(x): x.detach().clone() for x in results} | unset).cpu()
 
 
 def dtype_of(module: nn.Module) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Any `nn.Module` as a pure function of rows of flat parameters."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -29,6 +29,7 @@ from metaopt.optimizees.trial import (
     check_backward,
     check_second_derivative,
     main_output,
+    refusing_layers_of,
     seen_shares,
     try_out,
 )
@@ -57,7 +58,8 @@ class Optimizee:
             self.dtype = dtype = fresh.dtype_of(self.module)
             example = torch.zeros(1, 2, *input_shape) if example is None else example
             self._example = tree_map(lambda x: x[0].to(dtype) if x.is_floating_point() else x[0], example)
-            self.output_shape, self.activations, last = try_out(self.module, self._example)
+            with refusing_layers_of(original):
+                self.output_shape, self.activations, last = try_out(self.module, self._example)
             self.runs_rows = as_built.runs_rows(self.module)
             if not self.runs_rows:
                 with self._stand_ins:
@@ -65,6 +67,7 @@ class Optimizee:
             self._init_std = self._choose_starts(network, original)
             self.module.train()
             self._seen_shares = seen_shares(self.module, self._example)
+            self._varying_buffers = self._find_varying_buffers()
         self.layout = _with_head(self.module, last)
         self._frozen = {name: x for name, x in self.module.named_parameters() if not x.requires_grad}
         layers = dict(self.module.named_modules())
@@ -88,12 +91,28 @@ class Optimizee:
         if self._init_std:
             return self._init_std * draws.normal(self.layout.size)
         rows = []
-        for key in draws.keys.tolist():
-            with seeded(key, torch.device("cpu")):
-                module = self._fresh_module()
+        for module in self._fresh_modules(draws):
             weights = {name: x.detach()[None] for name, x in module.named_parameters()}
             rows.append(self.layout.flatten(weights).to(draws.keys.device))
         return torch.cat(rows)
+
+    def drawn_buffers(self, draws: Draws) -> Buffers:
+        """Those that differ from one build to the next, as spectral norm's do, for the weights of these draws."""
+        if not self._varying_buffers:
+            return {}
+        built = [[*map(module.get_buffer, self._varying_buffers)] for module in self._fresh_modules(draws)]
+        return {name: torch.stack(rows) for name, *rows in zip(self._varying_buffers, *built, strict=True)}
+
+    def _find_varying_buffers(self) -> list[str]:
+        own = {name: x for name, x in self.module.named_buffers() if name not in self._seen_shares}
+        other = self._fresh_module() if own else self.module
+        return [name for name, x in own.items() if not x.equal(other.get_buffer(name).to(x))]
+
+    def _fresh_modules(self, draws: Draws) -> Iterator[nn.Module]:
+        for key in draws.keys.tolist():
+            with seeded(key, torch.device("cpu")):
+                module = self._fresh_module()
+            yield module
 
     def check_second_derivative(self) -> None:
         if not self.runs_rows:

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map
@@ -53,6 +55,24 @@ def try_out(module: nn.Module, inputs: Any) -> Trial:
     return Trial(tuple(outputs.shape[1:]), sum(sizes) // len(tree_leaves(inputs)[0]), owners[-1])
 
 
+def refusing_layers_of(original: nn.Module) -> AbstractContextManager[Any]:
+    """While a copy runs. A layer that a closure still holds would not follow the copy into evaluation mode."""
+    layers = {x: name for name, x in original.named_modules() if isinstance(x, _BatchNorm | _DropoutNd) and x.training}
+
+    def refuse(layer: nn.Module, _: Any) -> None:
+        if layer in layers:
+            raise _closure_error(layers[layer])
+
+    return register_module_forward_pre_hook(refuse)
+
+
+def _closure_error(name: str) -> UserError:
+    return UserError(
+        f"The optimizee reaches {name} through a closure, such as a lambda that uses `self`, which a copy of the "
+        "module cannot follow. Use a method or a layer instead."
+    )
+
+
 @torch.no_grad()
 def seen_shares(module: nn.Module, inputs: Any) -> dict[str, float]:
     """For each buffer of a batch norm that training updates, the share that one pass has in its running average.
@@ -92,10 +112,7 @@ def check_backward(module: nn.Module, inputs: Any, original: nn.Module) -> None:
     theirs = {name: x for name, x in original.named_parameters() if x.requires_grad and not is_lazy(x)}
     reached = theirs and torch.autograd.grad(outputs.sum(), [*theirs.values()], retain_graph=True, allow_unused=True)
     if name := next((name for name, x in zip(theirs, reached, strict=True) if x is not None), None):
-        raise UserError(
-            f"The optimizee reaches {name} through a closure, such as a lambda that uses `self`, so that weight would "
-            "never be trained. Use a method or a layer instead."
-        )
+        raise _closure_error(name)
     with register_module_forward_pre_hook(refuse):
         outputs.sum().backward()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from metaopt.errors import UserError
+from metaopt.optimizers import schedules
 from metaopt.optimizers.base import Rule
 from metaopt.optimizers.bundle import Bundle, Copies, bundles, restored
 from metaopt.optimizers.sgd import SGD, descend
@@ -61,11 +62,16 @@ class TorchOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
+            progress = self._count_step(self.horizon) if self.horizon else None
             for group, own in zip(self.param_groups, self._bundles, strict=True):
                 if self._only_descends(group):
                     descend(group["params"], group["lr"])
                     continue
-                for rule, bundle in self._copies.fit_for(own, self._hyperparameters(group)):
+                values = self._hyperparameters(group)
+                if progress is not None and values["decay"] != "none":
+                    factor = schedules.decay(values["decay"], values["decay_share"], progress).item()
+                    values |= {"lr": values["lr"] * factor, "decay": "none"}
+                for rule, bundle in self._copies.fit_for(own, values):
                     bundle.step(rule, self.state, loss, self.horizon)
         return loss
 
@@ -87,6 +93,14 @@ class TorchOptimizer(torch.optim.Optimizer):
                 f"This state was not saved by a TorchOptimizer with {self.defaults['rule']}. "
                 "Load it into the optimizer that saved it, or start without it."
             )
+        before = dict(vars(self))
+        try:
+            self._load(state_dict)
+        except UserError:
+            vars(self).update(before)
+            raise
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict | {"state": {}})  # torch would cast the state to the weights' type.
         weights = [weight for group in self.param_groups for weight in group["params"]]
         for index, saved in state_dict["state"].items():
@@ -104,6 +118,14 @@ class TorchOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._copies, self._names = Copies(self.rule), list(self.rule.arguments())
+
+    def _count_step(self, horizon: int) -> Tensor:
+        """The share of the horizon before this step. A tensor's own count stands still while it has no gradient."""
+        first = self.param_groups[0]
+        if "steps_taken" not in first:  # A loaded state may have only the tensors' counts.
+            first["steps_taken"] = max((int(x["slices"][0]["step"].max()) for x in self.state.values() if x), default=0)
+        first["steps_taken"] += 1
+        return torch.tensor((first["steps_taken"] - 1) / horizon, dtype=torch.float64, device="cpu")
 
     def _only_descends(self, group: dict[str, Any]) -> bool:
         """In half precision, torch would round the step before it adds it."""

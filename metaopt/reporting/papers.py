@@ -86,7 +86,8 @@ def _measured(kind: str, cell: PaperCell, runs: Runs) -> Row:
         return {"outcome": run.status if run else "not run"} | (_made(run, {}, runs) if run else {})
     label = cell.method or next(iter(run.scores), "")
     score = run.scores.get(label, {})
-    rivals = {name: x["final_loss"] for name, x in run.scores.items() if "lr" in x and x.get("final_loss")}
+    tuned = {name: x for name, x in run.scores.items() if "lr" in x and not x.get("fixed_lr")}
+    rivals = {name: x["final_loss"] for name, x in tuned.items() if x.get("final_loss")}
     rivals.pop(label, None)
     if ("accuracy" if kind == "accuracy" else "final_loss") not in score or (kind == "ratio" and not rivals):
         return {"outcome": "not scored"} | _made(run, score, runs)

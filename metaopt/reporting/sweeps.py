@@ -85,7 +85,7 @@ def _figures(seeds: list[Run]) -> Row:
     scores = [run.scores for run in seeds if run.status == "finished" and run.scores]
     if not scores:
         return {}
-    several = len(scores[0]) > 1 and seeds[0].result.get("command") in ("compare", "probe")
+    several = seeds[0].result.get("command") in ("compare", "probe")
     row: Row = {}
     for index, label in enumerate(list(scores[0])[: None if several else 1]):
         figures = [main_figure(list(score.values())[index]) for score in scores]

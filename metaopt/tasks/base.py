@@ -61,6 +61,10 @@ class Task:
         """Of the weights that the optimizee has besides its layout's."""
         return 0.0
 
+    def class_keys(self, split: Split) -> list[int]:
+        """A number for each class of a few-shot split, by which another copy of the data can recognise it."""
+        return []
+
     @property
     def room(self) -> Room:
         return _CPU_ROOM if self.device.type == "cpu" else _GPU_ROOM
@@ -91,6 +95,10 @@ class Task:
     def initial_buffers(self) -> Buffers:
         """One row of whatever the optimizee keeps beside its weights."""
         return {}
+
+    def buffers_for(self, draws: Draws) -> Buffers:
+        """Those that go with `initial_params(draws)`: one row, or one for each problem."""
+        return self.initial_buffers()
 
     def batch(self, problems: Problems, step: int) -> Batch:
         return problems.data

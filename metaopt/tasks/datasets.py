@@ -36,9 +36,9 @@ def _shares(given: dict[str, Any], count: int, what: str) -> dict[str, Tensor]:
     return {split: part.sort().values for split, part in zip(["train", *missing], parts, strict=True)}
 
 
-def _read(datasets: tuple[Any, ...], collate: Collate) -> dict[str, Examples]:
+def _read(datasets: tuple[Any, ...], collate: Collate, disjoint: bool = False) -> dict[str, Examples]:
     given = zip(SPLITS, datasets, strict=True)
-    return read_datasets({name: x for name, x in given if x is not None or name == "train"}, collate)
+    return read_datasets({name: x for name, x in given if x is not None or name == "train"}, collate, disjoint)
 
 
 def _input_shape(examples: Examples) -> tuple[int, ...]:
@@ -96,7 +96,7 @@ class DatasetFitting(Fitting):
             raise UserError(f"The labels go up to {classes - 1}, and the optimizee's outputs are {shape}. Add outputs.")
         try:
             value = self.user_loss(torch.full((2, *shape), 0.5, dtype=self.dtype), tree_map(lambda x: x[0], targets))
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
             raise UserError(
                 f"The loss cannot compare outputs of shape {shape} with this data set's targets: {error}. "
                 "Change the optimizee's outputs, or pass another `loss`."
@@ -169,7 +169,7 @@ class DatasetEpisodes(ClassEpisodes):
     def __init__(
         self, train: Any, validation: Any = None, test: Any = None, collate: Collate = default_collate, **episode: Any
     ) -> None:
-        given = _read((train, validation, test), collate)
+        given = _read((train, validation, test), collate, disjoint=True)
         if not all(_is_class(x.targets) and x.targets.ndim == 1 for x in given.values()):
             raise UserError("Episodes need one class for each example. Make each target a whole number or a string.")
         whole = given["train"]

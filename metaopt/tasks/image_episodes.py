@@ -1,5 +1,8 @@
 """Episodes drawn from images sorted by class: miniImageNet, Omniglot and users' folders."""
 
+import os
+import zlib
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -32,6 +35,12 @@ class ImageEpisodes(ClassEpisodes):
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
         self.images = {name: x.to(device) for name, x in self.images.items()}
         return super().to(device, dtype)
+
+    def class_keys(self, split: Split) -> list[int]:
+        """Of a class's name and its first image. Names alone recur in unrelated sets."""
+        classes: Any = self.splits[split]
+        firsts = zip(classes.names, accumulate(classes.counts, initial=0), strict=False)
+        return [zlib.adler32(classes.images[at].tobytes()) << 31 ^ zlib.crc32(os.fsencode(name)) for name, at in firsts]
 
     def examples(self, split: Split, numbers: Tensor, draws: Draws) -> Tensor:
         images = self.images[split].index_select(0, numbers.flatten())

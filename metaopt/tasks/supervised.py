@@ -54,6 +54,10 @@ class Supervised(Task):
     def initial_buffers(self) -> Buffers:
         return self.optimizee.initial_buffers()
 
+    def buffers_for(self, draws: Draws) -> Buffers:
+        buffers = self.initial_buffers()
+        return buffers | {name: x.to(buffers[name]) for name, x in self.optimizee.drawn_buffers(draws).items()}
+
     def loss(self, params: Tensor, buffers: Buffers, batch: Labelled) -> tuple[Tensor, Buffers]:
         outputs, buffers = self.optimizee(params, buffers, batch.inputs, batch.train)
         return self.criterion(outputs, batch.labels), buffers

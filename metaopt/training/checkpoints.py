@@ -52,6 +52,11 @@ def save(path: Path, model: Solver, **contents: Any) -> None:
         scratch.chmod(mode)
 
 
+def marks_of(task: Task) -> dict[str, Any]:
+    """The contents that `Checkpoint.check_suits` reads."""
+    return {"frozen": task.frozen_digest, "classes": torch.tensor(task.class_keys("train"), dtype=torch.int64)}
+
+
 def shipped() -> dict[str, Path]:
     """The trained rules that come with the package, by name."""
     return {path.stem: path for path in sorted(SHIPPED.glob("*.safetensors"))}
@@ -126,13 +131,19 @@ class Checkpoint:
         model = self._unweighted()
         model.bind(task)
         self.fill(model)
-        self.check_frozen(model, task)
+        self.check_suits(model, task)
         return model
 
-    def check_frozen(self, model: Solver, task: Task) -> None:
-        """A learned start or embedding is of use only beside the frozen weights that it was trained with."""
+    def check_suits(self, model: Solver, task: Task) -> None:
+        """A learned start or embedding needs the frozen weights that it was trained with, and unseen classes."""
         if "frozen" not in self.contents or not any(isinstance(part, Weights) for part in model.modules()):
             return
+        held_out = [*task.class_keys("validation"), *task.class_keys("test")]
+        if seen := {*self.contents["classes"].tolist()}.intersection(held_out):
+            raise UserError(
+                f"{self.path} was trained on {len(seen)} of the classes that this task holds out, so its scores would "
+                "be too high. Restore the split that it had, or train again."
+            )
         if not math.isclose(self.contents["frozen"], task.frozen_digest, rel_tol=1e-5, abs_tol=1e-3):
             raise UserError(
                 f"{self.path} was trained on a network with other frozen weights, which it does not hold. "

@@ -80,6 +80,7 @@ def compare(
             score |= {"tuned": {name: setting[name] for name in grids[label]}} if grids[label] else {}
         elif isinstance(solver, Method) and solver.rule.tunable:
             score["lr"] = torch.as_tensor(solver.rule.current().lr, dtype=torch.float64).item()
+            score["fixed_lr"] = True
         if not isinstance(solver, Method):
             score["steps"] = 0
         if first is None:

@@ -53,7 +53,7 @@ class ES(Estimator):
 
     def begin(self, task: Task, method: Method, problems: Problems, horizon: int) -> Run:
         if self.objective == "error" and not isinstance(task, Classification):
-            raise UserError("objective=error needs a task that classifies. Use objective=train.")
+            raise UserError("objective=error needs episodes or images to classify, unscaled. Use objective=train.")
         run = method.begin(task, problems, horizon, copies=2)
         size = sum(x.numel() for x in _learned(method.rule).values())
         return run._replace(carried={"xi": run.state.params.new_zeros(len(problems.draws), size)})
@@ -130,7 +130,8 @@ class _Particles:
 
     def __init__(self, rule: Rule, values: dict[str, Tensor]) -> None:
         self.rule, self.values, self.solution = rule, values, rule.solution
-        self.at_once = rule.rowwise or all(name.startswith("learned.") for name in values)
+        rowwise = rule.rowwise and (rule.built_in or "rowwise" in vars(type(rule)))  # A subclass may add layers.
+        self.at_once = rowwise or all(name.startswith("learned.") for name in values)
 
     def forward(self, state: State, grad: Tensor, loss: Tensor, hessian: Hessian) -> State:
         if self.at_once:

@@ -46,7 +46,7 @@ class Lessons:
         seed: int,
         unrolls: Callable[[Task, Estimator, int], Source],
     ) -> Source:
-        if self and method.start.weights is not None:
+        if self and (method.start.weights is not None or method.start.head != "network"):
             raise UserError(
                 "A mixture, scaling, vanishing and imitation teach a rule, from random starts. Set start=random."
             )

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from metaopt.arguments import Split
 from metaopt.draws import Draws
+from metaopt.errors import UserError
 from metaopt.optimizees.optimizee import Buffers
 from metaopt.tasks.base import Batch, Problems, Task
 
@@ -40,6 +41,8 @@ class Scaled(Task):
         if self.vanishing:
             chance, share = draws.fork("vanishing").uniform(2).to(self.dtype).split(1, 1)
             own["depth"] = (chance < 1 / 3) * (0.4 + 0.6 * share) * self.vanishing
+        if taken := own.keys() & problems.data.keys():
+            raise UserError(f"Scaling keeps its own '{min(taken)}' among a problem's data. Rename the task's.")
         return problems._replace(data=problems.data | own)
 
     def initial_params(self, draws: Draws) -> Tensor:
@@ -47,6 +50,9 @@ class Scaled(Task):
 
     def initial_buffers(self) -> Buffers:
         return self.task.initial_buffers()
+
+    def buffers_for(self, draws: Draws) -> Buffers:
+        return self.task.buffers_for(draws)
 
     def batch(self, problems: Problems, step: int) -> _ScaledBatch:
         return _ScaledBatch(self.task.batch(problems, step), problems.data["scale"])

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from metaopt.draws import Draws
 from metaopt.errors import UserError
@@ -37,6 +37,7 @@ class Staggered(Unrolls):
     ) -> None:
         if isinstance(getattr(estimator, "weights", None), list):
             raise UserError("Staggered problems share no step count. Set estimator.weights to uniform or last.")
+        _check_batches(task)
         self.shortest = shortest
         self.left: list[int] = []  # Windows, for each open problem.
         super().__init__(task, method, estimator, horizon, window, meta_batch, seed)
@@ -91,6 +92,23 @@ class Staggered(Unrolls):
     def _assembled(self, tensors: list[Any]) -> Run:
         keys, data, buffers, carried, *state = tensors
         return Run(Problems(Draws(keys), "train", data), State._make([*state, self.task.layout]), buffers, 0, carried)
+
+
+def _check_batches(task: Task) -> None:
+    """Each window has new draws and counts from 0, which suits a batch that depends on both or on neither."""
+    problems = task.sample(Draws.of(0, "trial", range(1), task.device), "train")
+    first, tries = tree_leaves(task.batch(problems, 0)), range(1, 20)
+
+    def differs(problems: Problems, step: int) -> bool:
+        pairs = zip(first, tree_leaves(task.batch(problems, step)), strict=True)
+        return any(isinstance(x, Tensor) and not x.equal(y) for x, y in pairs)
+
+    redrawn = (problems._replace(draws=problems.draws.fork(n)) for n in tries)
+    if any(differs(problems, step) for step in tries) != any(differs(other, 0) for other in redrawn):
+        raise UserError(
+            "Staggered problems share no step count, so each batch must be drawn at random, by "
+            "problems.draws.fork(step), from what `sample` drew. Change the task, or leave staggering off."
+        )
 
 
 def _tensors(run: Run) -> list[Any]:

@@ -58,7 +58,7 @@ class Start(nn.Module):
         self._layout = task.layout
         if self.weights is None and (self.learned or self.pretrained):
             draws = Draws.of(seed, "start", range(1), task.device)
-            self.weights = Weights(params := task.initial_params(draws), task.initial_buffers(), self.learned)
+            self.weights = Weights(params := task.initial_params(draws), task.buffers_for(draws), self.learned)
             if self.pretrained and not task.frozen_digest:  # A network may bring trained weights of its own.
                 unchanging = params == task.initial_params(draws.fork("again"))
                 self._awaits_weights = unchanging.float().mean().item() < _FEWEST_TRAINED
@@ -86,7 +86,7 @@ class Start(nn.Module):
             )
         count = len(problems.draws)
         if self.weights is None:
-            params, buffers = task.initial_params(problems.draws.fork("start")), task.initial_buffers()
+            params, buffers = task.initial_params(draws := problems.draws.fork("start")), task.buffers_for(draws)
         else:
             params, buffers = self.weights.params.expand(count, -1), self.weights.statistics
         buffers = {name: x.expand(count, *x.shape[1:]) for name, x in buffers.items()}
@@ -103,5 +103,7 @@ class Start(nn.Module):
             )
             means = functional.normalize(features, dim=2).unflatten(1, (task.size.ways, -1)).mean(2)
             length = features.norm(dim=2).mean(1).clamp(min=1e-6)[:, None, None]
-            named[task.optimizee.head[0]] = functional.normalize(means, dim=2) * self.log_sharpness.exp() / length
+            head, spare = task.optimizee.head[0], task.layout.shapes[task.optimizee.head[0]][0] - task.size.ways
+            means = functional.pad(functional.normalize(means, dim=2), (0, 0, 0, spare))
+            named[head] = means * self.log_sharpness.exp() / length
         return task.layout.flatten(named)

@@ -30,6 +30,7 @@ from metaopt.training.estimators import Estimator, Truncated
 from metaopt.training.evaluation import Exam, plain
 from metaopt.training.gradients import LearnerLosses, Source, Unrolls
 from metaopt.training.lessons import Lessons
+from metaopt.training.looped import Looped
 from metaopt.training.meta_step import MetaStep
 from metaopt.training.method import Method, check_solver, describe_rule
 from metaopt.training.staggered import Staggered
@@ -93,6 +94,8 @@ class Trainer:
         self, task: Task, model: Solver, estimator: Estimator | None = None, lessons: Lessons | None = None
     ) -> Source:
         check_solver(model)
+        if isinstance(model, Looped):
+            raise UserError(f"torch's {model.name} can be scored, but not trained. Use a Method with a rule instead.")
         with seeded(key_of(self.seed, "bind"), task.device):
             model.bind(task, self.seed)
         if isinstance(model, Learner):
@@ -138,6 +141,7 @@ class Trainer:
             training.setting = setting.described(
                 model=model.describe(),
                 task=task,
+                fixed_problem=setting.probe(task),
                 meta_optimizer=describe_rule(meta_optimizer),
                 estimator=estimator or Truncated(),
                 lessons=lessons or Lessons(),
@@ -158,7 +162,7 @@ class _Training:
         self.curriculum = Curriculum([plan.horizon, *plan.curriculum])
         if plan.curriculum:
             self.exam = replace(self.exam, steps=self.curriculum.next_horizon)
-        self.writes, self.setting = ranks.index() == 0, dict[str, Any]()
+        self.writes, self.marks, self.setting = ranks.index() == 0, checkpoints.marks_of(task), dict[str, Any]()
 
     def run(self) -> Standing:
         with writing(self.folder):
@@ -284,8 +288,7 @@ class _Training:
             self._write("last", resume=resume)
 
     def _write(self, name: str, **contents: Any) -> None:
-        path, frozen = self.folder / f"{name}.safetensors", self.exam.task.frozen_digest
-        checkpoints.save(path, self.model, origin=self.origin, frozen=frozen, **contents)
+        checkpoints.save(self.folder / f"{name}.safetensors", self.model, origin=self.origin, **self.marks, **contents)
 
     def _restore(self) -> None:
         if not (path := self.folder / "last.safetensors").exists():
@@ -305,7 +308,7 @@ class _Training:
         was = resume.get("setting") or setting.described(model=checkpoint.contents["model"])
         setting.check_same(self.folder, was, self.setting)
         checkpoint.fill(self.model)
-        checkpoint.check_frozen(self.model, self.exam.task)
+        checkpoint.check_suits(self.model, self.exam.task)
         self.standing = Standing(**resume["standing"])
         rebudgeted = any(was.get(name, self.setting.get(name)) != self.setting.get(name) for name in setting.BUDGET)
         if self.standing.status == "finished" and rebudgeted and self._progress() < 1:

@@ -1,6 +1,7 @@
 """What a checkpoint brings from its run to another command."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -42,6 +43,29 @@ def test_each_checkpoint_of_a_sweep_brings_its_own_task(metaopt, quadratics, epi
     assert [problems("sweep/0"), problems("sweep/1")] == [problems(trained), problems("maml")]
     assert json.loads(Path("sweep/1/run.json").read_text())["choices"]["task"] == "image_folder"
     assert "no checkpoint" in json.loads(Path("sweep/2/result.json").read_text())["error"]
+
+
+def test_a_sweep_over_checkpoints_takes_their_tasks_keys(metaopt, episodes):
+    metaopt(f"train {episodes} optimizer=maml run_dir=maml")
+    metaopt(f"evaluate -m checkpoint=maml,maml/last.safetensors task.shots=2 {QUIET} run_dir=sweep")
+    metaopt(f"evaluate checkpoint=maml task.shots=2 {QUIET} run_dir=alone")
+    assert yaml.safe_load(Path("sweep/1/config.yaml").read_text())["task"]["shots"] == 2
+    assert problems("sweep/0") == problems("alone")
+
+
+def test_weights_are_not_scored_on_classes_that_they_were_trained_on(metaopt, episodes, images):
+    metaopt(f"train {episodes} optimizer=maml run_dir=run")
+    moved = Path(shutil.copytree(images, "moved"))
+    metaopt(f"evaluate checkpoint=run task.root=moved {QUIET}")
+    (moved / "train/train_a").rename(moved / "test/train_a")
+    for line in f"evaluate checkpoint=run {QUIET}", f"train {episodes} optimizer=maml init_from=run":
+        assert "trained on 1 of the classes" in metaopt(f"{line} task.root=moved", status=2).err
+
+
+def test_a_mixture_reads_the_data_folder(metaopt, quadratics, result, write_digits, tmp_path):
+    write_digits(tmp_path / "own")
+    metaopt(f"train {quadratics} mixture=[{{task:{{name:mnist}},optimizee:{{name:mlp}}}}] data_dir=own run_dir=run")
+    assert result(Path("run"))["updates"] == 6
 
 
 def test_a_run_that_skipped_its_scoring_can_be_scored(metaopt, quadratics):
@@ -95,6 +119,10 @@ def test_a_suites_folder_refuses_other_optimizers(metaopt):
     metaopt(line)
     assert "Already ended" in metaopt(f"{line} threads=1").err
     assert "ran without optimizers=" in metaopt(line.replace("0.1", "0.2"), status=2).err
+    Path("suite.yaml").write_text("{steps: 2, problems: {bowl: [task=quadratics], saddle: [task=saddle]}}")
+    assert "ran with evaluation.tasks=2" in metaopt(line, status=2).err
+    Path("suite.yaml").write_text("{steps: 2, problems: {letters: [task=omniglot]}}")
+    assert "letters has episodes" in metaopt(line, status=2).err
 
 
 @pytest.mark.parametrize("name", ["es", "pes"])

@@ -105,3 +105,9 @@ def test_a_preset_that_would_not_apply_is_refused(metaopt, text, words):
     Path("own/experiment").mkdir(parents=True)
     Path("own/experiment/mine.yaml").write_text(text)
     assert words in refusal(metaopt("train --config-dir own experiment=mine", status=2))
+
+
+@pytest.mark.parametrize("line", ["train -m seed=0,1", "reproduce paper=ravi2017", "compare suite=held_out"])
+def test_torchrun_takes_one_run(metaopt, monkeypatch, line):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "use a launcher" in refusal(metaopt(line, status=2))

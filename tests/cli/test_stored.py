@@ -65,7 +65,8 @@ def test_nothing_in_a_checkpoint_is_imported_or_resolved(own_module, trained, me
     config["data_dir"] = "${oc.env:PRIVATE}"
     monkeypatch.setenv("PRIVATE", "a private value")
     save_file(load_file(trained / "best.safetensors"), "odd", {"metaopt": json.dumps(header)})
-    metaopt("compare checkpoint=odd logger=none run_dir=run")
+    assert "never imported from a file" in metaopt("compare checkpoint=odd", status=2).err
+    metaopt("compare checkpoint=odd task=quadratics logger=none run_dir=run")
     assert "a private value" not in Path("run/config.yaml").read_text()
     header["model"]["rule"]["name"] = "own_rule.build"
     save_file(load_file(trained / "best.safetensors"), "odd", {"metaopt": json.dumps(header)})

@@ -121,3 +121,22 @@ def test_what_a_learner_cannot_do_is_refused(make_episodes):
     ]:
         with pytest.raises(UserError, match=message):
             Trainer(updates=1).source(task, learner)
+
+
+@pytest.mark.parametrize("batch_norm", ["support", "transductive"])
+def test_a_learners_own_layers_are_scored_in_evaluation_mode_and_remember_nothing(make_episodes, batch_norm):
+    class Normed(ProtoNet):
+        def build(self, task, features):
+            self.own = torch.nn.Sequential(torch.nn.BatchNorm1d(features), torch.nn.Dropout())
+
+        def logits(self, support, query):
+            seen.append((query[0], self.own(query[0])))
+            return super().logits(support, query)
+
+    task, model, seen = make_episodes(batch_norm=batch_norm), Normed(), []
+    model.bind(task)
+    Exam(task, "test", 1, 0)(model)
+    given, found = seen[0]
+    moments = (None, None) if task.transductive else (torch.zeros(16), torch.ones(16))
+    torch.testing.assert_close(found, torch.nn.functional.batch_norm(given, *moments, training=task.transductive))
+    assert model.own[1].training and model.own[0].track_running_stats and not model.own[0].running_mean.any()

@@ -235,3 +235,23 @@ def test_a_layer_behind_a_closure_is_refused():
     with pytest.raises(UserError, match=r"body\.weight through a closure"):
         episodes(model)
     assert model.body.weight.grad is None
+
+
+def test_buffers_come_from_the_same_build_as_the_weights():
+    def build(*_):
+        return Classifier(nn.Sequential(parametrizations.spectral_norm(nn.Linear(4, 4)), nn.LazyBatchNorm1d()))
+
+    task = episodes(build)
+    params, buffers = Start()(task, task.sample(Draws.of(0, "", range(3)), "test"))
+    weights = task.layout.unflatten(params)["body.0.parametrizations.weight.original"]
+    u, v = (buffers[f"body.0.parametrizations.weight.0._{name}"] for name in "uv")
+    torch.testing.assert_close(
+        torch.einsum("pi,pij,pj->p", u, weights, v), torch.linalg.matrix_norm(weights, 2), rtol=0.05, atol=0
+    )
+
+
+def test_dropout_behind_a_closure_is_refused():
+    model = Classifier(nn.Dropout())
+    model.run = lambda _, x: model.body(x)
+    with pytest.raises(UserError, match="body through a closure"):
+        episodes(model)

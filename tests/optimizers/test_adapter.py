@@ -395,9 +395,26 @@ def test_a_switch_of_torchs_that_the_rule_lacks_is_refused(switch):
         TorchOptimizer([{"params": network().parameters(), switch: True}], rules.Adam())
 
 
-def test_the_state_of_weights_of_other_sizes_is_refused():
-    weight = torch.zeros(3)
-    weight.grad, optimizer = torch.ones(3), TorchOptimizer([weight], rules.Adam())
-    optimizer.step()
+def test_the_decay_of_a_weight_that_is_unfrozen_late_ends_with_the_others():
+    weights = torch.zeros(2**16), torch.zeros(1)
+    optimizer = TorchOptimizer(weights, rules.SGD(lr=1.0, decay="linear"), horizon=4)
+    for step in range(6):
+        weights[0].grad, weights[1].grad = torch.ones(2**16), torch.ones(1) if step >= 2 else None
+        optimizer.step()
+        saved = optimizer.state_dict()
+        del saved["param_groups"][0]["steps_taken"]  # As earlier releases saved it.
+        if step == 0:
+            optimizer.load_state_dict(saved)
+    assert (weights[0][0], weights[1]) == (-(1 + 0.75 + 0.5 + 0.25), -(0.5 + 0.25))
+
+
+def test_a_refused_state_changes_nothing():
+    weights = [torch.zeros(size) for size in (3, 4)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    other, optimizer = (TorchOptimizer([weight], rules.Momentum(lr=len(weight), momentum=0.5)) for weight in weights)
+    other.step(), optimizer.step()
     with pytest.raises(UserError, match="other sizes"):
-        TorchOptimizer([torch.zeros(4)], rules.Adam()).load_state_dict(optimizer.state_dict())
+        optimizer.load_state_dict(other.state_dict())
+    optimizer.step()
+    assert weights[1].eq(-4 - 6).all()

@@ -182,3 +182,18 @@ def test_problems_of_several_sizes_are_refused():
     )
     with pytest.raises(UserError, match="differ in shape"):
         task.sample(Draws.of(0, "", range(9)), "test")
+
+
+def test_lists_of_numbers_in_a_dict_are_tensors():
+    rows = [{"input": [1.0, 2.0, float(n)], "label": n % 2} for n in range(5)]
+    assert DatasetFitting(rows, rows, rows, network=nn.Linear(3, 2)).splits["test"].inputs["input"][4].tolist() == [
+        1,
+        2,
+        4,
+    ]
+
+
+def test_episodes_refuse_a_named_class_in_two_splits():
+    named = [(x, f"c{n}") for x, n in numbered(40, 20)]
+    with pytest.raises(UserError, match="train and test splits in these data sets share classes"):
+        DatasetEpisodes(named, test=named)

@@ -76,5 +76,5 @@ def test_what_cannot_be_trained_is_refused():
     with pytest.raises(UserError, match="not a start"):
         Trainer(updates=1).source(Quadratics(), Method(SGD(), Start(learned=True)), PES())
     task = Quadratics()
-    with pytest.raises(UserError, match="classifies"):
+    with pytest.raises(UserError, match="to classify"):
         PES("error").begin(task, Method(SGD()), task.sample(Draws.of(0, "", range(1)), "train"), 5)

@@ -9,16 +9,16 @@ from metaopt.errors import UserError
 from metaopt.learners import ProtoNet
 from metaopt.optimizees import MLP
 from metaopt.optimizers import SGD, Adam
-from metaopt.tasks import DatasetEpisodes, Quadratics
-from metaopt.training import Checkpoint, Exam, Lessons, Method, Start, Trainer, Truncated, checkpoints, compare
+from metaopt.tasks import DatasetEpisodes, Function, Quadratics
+from metaopt.training import Checkpoint, Exam, Lessons, Looped, Method, Start, Trainer, Truncated, checkpoints, compare
 
 pytestmark = pytest.mark.usefixtures("seeded_torch")
 
 
-def fit(folder, rule=SGD, dimension=3, meta_lr=0.01, estimator=None, lessons=None, **plan):
+def fit(folder, rule=SGD, dimension=3, task=None, meta_lr=0.01, estimator=None, lessons=None, **plan):
     method = Method(rule(lr=0.01, learn=("lr",)))
     trainer = Trainer(**{"updates": 2, "horizon": 3, "validation_tasks": 1} | plan)
-    standing = trainer.fit(Quadratics(dimension), method, Adam(lr=meta_lr), folder, estimator, lessons=lessons)
+    standing = trainer.fit(task or Quadratics(dimension), method, Adam(lr=meta_lr), folder, estimator, lessons=lessons)
     return standing.updates, method.rule.current().lr.item()
 
 
@@ -45,6 +45,22 @@ def test_another_experiment_cannot_take_up_a_folder(tmp_path, change, name):
     with pytest.raises(UserError, match=name):
         fit(tmp_path, **change)
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+
+def test_another_loss_function_cannot_take_up_a_folder(tmp_path):
+    fit(tmp_path, task=Function(lambda x: x.square().sum(), lambda: torch.randn(3)))
+    fit(tmp_path, task=Function(lambda x: (x * x).sum(), lambda: torch.randn(3)))
+    with pytest.raises(UserError, match="fixed_problem"):
+        fit(tmp_path, task=Function(lambda x: x.abs().sum(), lambda: torch.randn(3)))
+
+
+@pytest.mark.parametrize(
+    "batch", [lambda problems, step: torch.tensor(step), lambda problems, step: problems.draws.normal(1)]
+)
+def test_staggering_refuses_batches_that_it_would_change(tmp_path, batch):
+    (task := Quadratics()).batch = batch
+    with pytest.raises(UserError, match="drawn at random"):
+        fit(tmp_path, task=task, stagger=True, unroll=1)
 
 
 def test_a_checkpoint_without_a_setting_goes_on_with_the_same_model(tmp_path):
@@ -76,6 +92,7 @@ def test_a_loaded_rule_is_trained_further_once_it_is_thawed(tmp_path):
         (lambda folder: Trainer(updates=1).fit(Quadratics(), SGD(), Adam(), folder), r"Method\(rule\)"),
         (lambda folder: compare(Exam(Quadratics(), "test", 1, 1), {"sgd": SGD()}), r"Method\(rule\)"),
         (lambda folder: Trainer(updates=1).fit(Quadratics(), Method(SGD()), torch.optim.Adam, folder), "one of"),
+        (lambda folder: Trainer(updates=1).fit(Quadratics(), Looped(torch.optim.Adam), Adam(), folder), "not trained"),
         (lambda folder: Exam(Quadratics(), "val", 1, 1), "train, validation, test"),
     ],
 )
