@@ -60,11 +60,15 @@ def listed_images(tables: Mapping[str, Source], files: list[Source], advice: str
 def class_splits(tables: Mapping[str | None, Source]) -> dict[str, str]:
     """Each label's split, by its table's key or a column named `split`. Empty unless the tables divide the classes."""
     try:
-        pairs = {(row.label, key or row.split) for key, table in tables.items() for row in _labelled(table)}
+        rows = [row._replace(split=key or row.split) for key, table in tables.items() for row in _labelled(table)]
     except UserError:  # Any table may lie beside class folders.
         return {}
-    splits = {label: split for label, split in pairs if split}
-    return splits if len(splits) == len(pairs) and {"train", "test"} <= {*splits.values()} else {}
+    pairs = {(row.label, row.split) for row in rows if row.split}
+    if len(splits := dict(pairs)) < len(pairs) or not pairs:
+        return {}
+    if unnamed := [row.where for row in rows if not row.split]:
+        raise UserError(f"{unnamed[0]}: the split is not train, val or test. Correct it, or rename that column.")
+    return splits if {"train", "test"} <= {*splits.values()} else {}
 
 
 def _best_fit(copies: list[Source], path: PureWindowsPath, label: str, split: str | None) -> Source:

@@ -70,7 +70,7 @@ def test_nothing_in_a_checkpoint_is_imported_or_resolved(own_module, trained, me
     assert "a private value" not in Path("run/config.yaml").read_text()
     header["model"]["rule"]["name"] = "own_rule.build"
     save_file(load_file(trained / "best.safetensors"), "odd", {"metaopt": json.dumps(header)})
-    assert "not registered" in metaopt("evaluate checkpoint=odd", status=2).err
+    assert "not registered" in metaopt("evaluate checkpoint=odd task=quadratics", status=2).err
     assert "own_rule" not in sys.modules
 
 

@@ -203,6 +203,10 @@ def test_tables_that_divide_the_classes_are_followed(root, paint, path, table):
             with (root / table.format(split=split)).open("a") as file:
                 file.write(f"filename,label,Split\n{label}.png,{label},{split.title()}\n")
     assert shades(root) == OWN_SPLIT
+    if table == "all.csv":
+        (root / table).write_text((root / table).read_text().replace("Test", "novel"))
+        with pytest.raises(UserError, match="line 12: the split is not"):
+            shades(root)
 
 
 def test_a_split_of_images_and_not_of_classes_is_passed_over(root, paint):
