@@ -40,5 +40,6 @@ def draw(folder: Path) -> list[Path]:
 if __name__ == "__main__":
     from metaopt.reporting import plots
 
+    plots.rehearse()
     gc.freeze()
     print(*(path.name for path in plots.draw(Path(json.loads(input())))))

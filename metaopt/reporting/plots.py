@@ -27,6 +27,12 @@ def draw(folder: Path) -> list[Path]:
     return list(pictures)
 
 
+def rehearse() -> None:
+    """Loads the fonts and encoders that a first picture would wait for."""
+    with rc_context(THEME):
+        _png(curves_figure({}, [{"update": 1, "validation": 1.0}]))
+
+
 def draw_suite(path: Path, problems: dict[str, dict[str, np.ndarray]], reference: str) -> None:
     """A panel for each problem, with a curve for each optimizer and the level at which the reference ends."""
     legend = _legend({label: None for curves in problems.values() for label in curves})
