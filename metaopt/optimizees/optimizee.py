@@ -104,9 +104,15 @@ class Optimizee:
         return {name: torch.stack(rows) for name, *rows in zip(self._varying_buffers, *built, strict=True)}
 
     def _find_varying_buffers(self) -> list[str]:
-        own = {name: x for name, x in self.module.named_buffers() if name not in self._seen_shares}
-        other = self._fresh_module() if own else self.module
-        return [name for name, x in own.items() if not x.equal(other.get_buffer(name).to(x))]
+        """A frozen layer keeps its weights, and so its buffers too."""
+        kept = {*self._seen_shares}
+        for prefix, layer in self.module.named_modules():
+            if {x.requires_grad for x in layer.parameters()} == {False}:
+                kept |= dict(layer.named_buffers(prefix)).keys()
+        if not (names := [name for name, _ in self.module.named_buffers() if name not in kept]):
+            return []
+        one, other = self._fresh_module(), self._fresh_module()
+        return [name for name in names if not one.get_buffer(name).equal(other.get_buffer(name))]
 
     def _fresh_modules(self, draws: Draws) -> Iterator[nn.Module]:
         for key in draws.keys.tolist():

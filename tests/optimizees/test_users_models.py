@@ -250,6 +250,14 @@ def test_buffers_come_from_the_same_build_as_the_weights():
     )
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_reset_leaves_the_statistics_of_a_backbone_in_evaluation_mode(trained):
+    model = Siamese()
+    model.backbone.requires_grad_(trained)
+    task = DatasetFitting(*data("sequences"), network=model)
+    assert task.buffers_for(Draws.of(0, "", range(2)))["backbone.running_mean"].eq(-2).all()
+
+
 def test_dropout_behind_a_closure_is_refused():
     model = Classifier(nn.Dropout())
     model.run = lambda _, x: model.body(x)
