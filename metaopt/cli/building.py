@@ -100,13 +100,14 @@ def task_for(entry: str | Section, task: Task, config: Section, typed: set[str])
     stored = origin_of(name).get("config", {})
     if "batch_norm" not in stored.get("task", {}):
         return task
-    own = {"task": {"batch_norm": stored["task"]["batch_norm"]}, "optimizee": stored["optimizee"]}
-    if "_target_" in repr([stored["optimizee"], config["optimizee"]]) or not config["optimizee"]:
-        own["optimizee"] = config["optimizee"]  # Nothing that is stored is imported.
-    for section, values in own.items():
-        own[section] = values and values | {k: x for k, x in config[section].items() if f"{section}.{k}" in typed}
-    own["task"] = config["task"] | own["task"] if "batch_norm" in config["task"] else config["task"]
-    return task if config | own == config else build_task_on(task.device, config | own)
+    own = dict(config)
+    if "batch_norm" in config["task"] and "task.batch_norm" not in typed:
+        own["task"] = config["task"] | {"batch_norm": stored["task"]["batch_norm"]}
+    network = stored["optimizee"]
+    if config["optimizee"] and "_target_" not in repr([network, config["optimizee"]]):  # Nothing stored is imported.
+        changes = {key: x for key, x in config["optimizee"].items() if f"optimizee.{key}" in typed}
+        own["optimizee"] = network and network | changes
+    return task if own == config else build_task_on(task.device, own)
 
 
 def _name_of(entry: str | Section) -> str:

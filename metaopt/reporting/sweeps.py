@@ -85,13 +85,13 @@ def _figures(seeds: list[Run]) -> Row:
     scores = [run.scores for run in seeds if run.status == "finished" and run.scores]
     if not scores:
         return {}
-    several = seeds[0].result.get("command") in ("compare", "probe")
+    compared = seeds[0].result.get("command") in ("compare", "probe")
     row: Row = {}
-    for index, label in enumerate(list(scores[0])[: None if several else 1]):
+    for index, label in enumerate(list(scores[0])[: None if compared else 1]):
         figures = [main_figure(list(score.values())[index]) for score in scores]
         name, first = figures[0]
         values = [figure.value for _, figure in figures] + [None for run in seeds if run.status == "diverged"]
-        row[f"{label}: {name}" if several else name] = replace(over_seeds(values), share=first.share)
+        row[f"{label}: {name}" if compared else name] = replace(over_seeds(values), share=first.share)
     return row
 
 
